@@ -1,0 +1,1 @@
+"""Files and batches, kept in a store and driven through a queue."""

@@ -1,0 +1,1 @@
+"""The ways in: the HTTP app, the Lambda handler and the command line."""
