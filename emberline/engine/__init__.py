@@ -1,0 +1,1 @@
+"""Continuous batching over plain integers. Tensors live behind the `Runner` interface."""

@@ -1,0 +1,87 @@
+"""Which KV blocks are in use, and which prefixes they hold."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from emberline.engine.sequence import Sequence
+
+
+class BlockPool:
+    """Counted references to blocks. A full block that nobody uses stays findable until its room is needed."""
+
+    def __init__(self, size: int, block_tokens: int) -> None:
+        self.size = size
+        self.block_tokens = block_tokens
+        self._users = [0] * size
+        self._blank = list(reversed(range(size)))  # a stack, so that few pages of memory are ever touched
+        self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def find_prefix(self, sequence: Sequence) -> list[int]:
+        """The blocks that already hold its start. Never its last token, whose logits are needed."""
+        found = []
+        for index in range((len(sequence.tokens) - 1) // self.block_tokens):
+            block = self._block_of.get(self._hash(sequence, index))
+            if block is None:
+                break
+            found.append(block)
+        return found
+
+    def can_take(self, shared: list[int], fresh: int) -> bool:
+        return fresh + sum(block in self._idle for block in shared) <= self.free
+
+    def take(self, shared: list[int], fresh: int) -> list[int]:
+        for block in shared:
+            self._idle.pop(block, None)
+        blocks = shared + [self._blank_block() for _ in range(fresh)]
+        for block in blocks:
+            self._users[block] += 1
+        return blocks
+
+    def give_back(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # a prefix's end is useless without its start, so it goes first
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            if block in self._hash_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """Make findable the blocks that the tokens `start:end` fill up."""
+        for index in range(start // self.block_tokens, end // self.block_tokens):
+            digest, block = self._hash(sequence, index), sequence.blocks[index]
+            if self._block_of.setdefault(digest, block) == block:
+                self._hash_of[block] = digest
+
+    def unpublish(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if digest := self._hash_of.pop(block, None):
+                del self._block_of[digest]
+
+    def _blank_block(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        block, _ = self._idle.popitem(last=False)
+        self.unpublish([block])
+        return block
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        """Of all tokens up to the block's end. Cryptographic, as a collision would mix two prompts."""
+        hashes = sequence.block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * self.block_tokens
+            tokens = array("q", sequence.tokens[start : start + self.block_tokens]).tobytes()
+            hashes.append(hashlib.sha256((hashes[-1] if hashes else b"") + tokens).digest())
+        return hashes[index]

@@ -1,0 +1,102 @@
+"""The engine: one thread that schedules, runs and records, step after step."""
+
+import logging
+import math
+import queue
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from emberline.engine.runner import Chunk, Draw, Runner
+from emberline.engine.scheduler import Limits, Scheduler
+from emberline.engine.sequence import Sampling, Sequence
+from emberline.protocol.errors import ApiError
+from emberline.protocol.events import FinishReason
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    choice: int
+    id: int
+    logprob: float
+    finish_reason: FinishReason | None
+
+
+Listener = Callable[[Token | ApiError], None]
+
+
+class Engine:
+    """`submit`, `cancel` and `stop` may be called from any thread. Listeners are called on the engine's."""
+
+    def __init__(self, runner: Runner, limits: Limits) -> None:
+        self.scheduler = Scheduler(limits, share_prefixes=runner.shares_prefixes, on_release=runner.forget)
+        self._runner = runner
+        self._listeners: dict[Sequence, Listener] = {}
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._stopped = False
+
+    def submit(self, sequences: list[Sequence], listener: Listener) -> None:
+        self._orders.put(partial(self._add, sequences, listener))
+
+    def cancel(self, sequence: Sequence) -> None:
+        self._orders.put(partial(self._drop, sequence))
+
+    def stop(self) -> None:
+        self._orders.put(partial(setattr, self, "_stopped", True))
+
+    def run(self) -> None:
+        """Work until stopped. Raises if the model can no longer run at all."""
+        while not self._stopped:
+            if not self.scheduler:
+                self._orders.get()()  # blocks, so an idle engine uses no CPU
+            self.step()
+
+    def step(self) -> None:
+        while not self._orders.empty():
+            self._orders.get()()
+        chunks = self.scheduler.schedule()
+        if not chunks:
+            return
+        try:
+            draws = self._runner.run(chunks)
+        except Exception as error:
+            log.exception("A step failed")
+            for chunk in chunks:
+                self._fail(chunk, f"The model failed on a step that held this request: {error}")
+            self.probe()
+            return
+        for chunk, draw in zip([chunk for chunk in chunks if chunk.catches_up], draws, strict=True):
+            self._record(chunk, draw)
+
+    def probe(self) -> None:
+        """Run one harmless token, to tell a broken model from a bad request. Raises if that fails."""
+        sequence = Sequence([0], Sampling(max_tokens=1))
+        sequence.blocks = self.scheduler.pool.take([], 1)
+        self._runner.run([Chunk(sequence, 0, 1)])
+        self._runner.forget(sequence)
+        self.scheduler.pool.give_back(sequence.blocks)
+
+    def _add(self, sequences: list[Sequence], listener: Listener) -> None:
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+            self._listeners[sequence] = listener
+
+    def _drop(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self._listeners.pop(sequence, None)
+
+    def _record(self, chunk: Chunk, draw: Draw) -> None:
+        if math.isnan(draw.logprob):
+            self._fail(chunk, "The model's output is not a number. Try a wider dtype, such as float32.")
+            return
+        sequence = chunk.sequence
+        self.scheduler.record(sequence, draw.token)
+        finish_reason = sequence.finish_reason
+        listener = self._listeners.pop(sequence) if finish_reason else self._listeners[sequence]
+        listener(Token(sequence.choice, draw.token, draw.logprob, finish_reason))
+
+    def _fail(self, chunk: Chunk, reason: str) -> None:
+        self.scheduler.abandon(chunk)
+        self._listeners.pop(chunk.sequence)(ApiError(reason, code="generation_failed"))

@@ -1,0 +1,130 @@
+"""Decides whose tokens each step computes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from emberline.engine.blocks import BlockPool
+from emberline.engine.runner import Chunk
+from emberline.engine.sequence import Sequence
+from emberline.protocol.events import Priority
+
+
+@dataclass(frozen=True)
+class Limits:
+    blocks: int
+    step_tokens: int
+    max_running: int
+    block_tokens: int = 16
+    patience: int = 256  # steps that the oldest batch line may go without a token
+
+    @property
+    def tokens(self) -> int:
+        return self.blocks * self.block_tokens
+
+
+class Scheduler:
+    """Serves one line in order: live calls, then batch lines, each by arrival.
+
+    A sequence may take room only from those behind it. The first can therefore always run, and all
+    end in their turn.
+    """
+
+    def __init__(
+        self, limits: Limits, *, share_prefixes: bool, on_release: Callable[[Sequence], None]
+    ) -> None:
+        self.pool = BlockPool(limits.blocks, limits.block_tokens)
+        self._limits = limits
+        self._share_prefixes = share_prefixes
+        self._on_release = on_release
+        self._lines: dict[Priority, dict[Sequence, None]] = {priority: {} for priority in Priority}
+        self._running: set[Sequence] = set()
+        self._steps_passed_over = 0
+
+    def __len__(self) -> int:
+        return sum(map(len, self._lines.values()))
+
+    def add(self, sequence: Sequence) -> None:
+        longest = sequence.prompt_length + sequence.sampling.max_tokens - 1  # the last is never computed
+        if not sequence.tokens or self.pool.blocks_for(longest) > self.pool.size:
+            raise ValueError(f"a sequence of {longest} tokens cannot run in this pool")
+        self._lines[sequence.priority][sequence] = None
+
+    def remove(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        for line in self._lines.values():
+            line.pop(sequence, None)
+
+    def schedule(self) -> list[Chunk]:
+        self._promote_starved()
+        line = [sequence for priority in Priority for sequence in self._lines[priority]]
+        chunks, budget = [], self._limits.step_tokens
+        for place, sequence in enumerate(line):
+            if not budget or not self._make_room(sequence, line, place):
+                break
+            start = sequence.computed
+            end = sequence.computed = min(len(sequence.tokens), start + budget)
+            if self._share_prefixes:
+                # Published before it is computed, so that prompts which arrive together share it too.
+                self.pool.publish(sequence, start, end)
+            chunks.append(Chunk(sequence, start, end))
+            budget -= end - start
+        return chunks
+
+    def record(self, sequence: Sequence, token: int) -> None:
+        sequence.tokens.append(token)
+        if sequence is self._oldest_batch_line():
+            self._steps_passed_over = 0
+        if sequence.finish_reason:
+            self.remove(sequence)
+
+    def abandon(self, chunk: Chunk) -> None:
+        """End a sequence whose chunk failed. What it was to write must never be found."""
+        self.pool.unpublish(chunk.sequence.blocks[chunk.start // self.pool.block_tokens :])
+        self.remove(chunk.sequence)
+
+    def _make_room(self, sequence: Sequence, line: list[Sequence], place: int) -> bool:
+        victims = (line[at] for at in range(len(line) - 1, place, -1) if line[at] in self._running)
+        while not self._reserve(sequence):
+            victim = next(victims, None)
+            if victim is None:
+                return False
+            self._release(victim)
+        return True
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        """Give it a seat and blocks for every token that it knows, or nothing."""
+        admitting = sequence not in self._running
+        if admitting and len(self._running) >= self._limits.max_running:
+            return False
+        shared = self.pool.find_prefix(sequence) if admitting and self._share_prefixes else []
+        fresh = self.pool.blocks_for(len(sequence.tokens)) - len(sequence.blocks) - len(shared)
+        if not self.pool.can_take(shared, fresh):
+            return False
+        sequence.blocks += self.pool.take(shared, fresh)
+        if admitting:
+            self._running.add(sequence)
+            sequence.computed = len(shared) * self.pool.block_tokens
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+        return True
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence in self._running:
+            self._running.remove(sequence)
+            self.pool.give_back(sequence.blocks)
+            sequence.blocks, sequence.computed = [], 0
+            self._on_release(sequence)
+
+    def _promote_starved(self) -> None:
+        """Live calls come first, but an endless run of them must not stop a batch altogether."""
+        oldest = self._oldest_batch_line()
+        self._steps_passed_over = self._steps_passed_over + 1 if oldest else 0
+        if oldest and self._steps_passed_over > self._limits.patience and not self._has_promoted():
+            self._lines[Priority.LIVE][oldest] = self._lines[Priority.BATCH].pop(oldest)
+            self._steps_passed_over = 0
+
+    def _has_promoted(self) -> bool:
+        return any(sequence.priority is Priority.BATCH for sequence in self._lines[Priority.LIVE])
+
+    def _oldest_batch_line(self) -> Sequence | None:
+        return next(iter(self._lines[Priority.BATCH]), None)

@@ -1,0 +1,1 @@
+"""Loading and running models: the only package that imports torch."""

@@ -1,0 +1,56 @@
+"""The device, dtype and memory that this machine really offers."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from emberline.protocol.errors import SetupError
+
+MIB = 2**20
+_CPU_POOL_BYTES = 2048 * MIB
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # versions 2 and 1
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise SetupError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+    if device.type != "cuda":
+        return torch.float32  # most CPUs emulate 16-bit products, several times slower
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def pool_bytes(device: torch.device, one_context: int) -> int:
+    """What the KV pool may take once the weights are loaded. The rest is left for activations."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(device)[0] * 0.8)
+    # Cached prefixes fill any pool in the end, and a CPU's memory has other users.
+    return min(free_host_bytes() // 2, max(_CPU_POOL_BYTES, one_context))
+
+
+def free_host_bytes(cgroup: Path = _CGROUP) -> int:
+    """A container or a Lambda function sees the host's memory, but is killed at its own limit."""
+    limits = [_read_limit(cgroup / name) for name in _CGROUP_LIMITS]
+    limits.append(int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 0)) * MIB)
+    used = psutil.Process().memory_info().rss
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits if limit)]))
+
+
+def _read_limit(path: Path) -> int:
+    try:
+        return int(path.read_text())
+    except (OSError, ValueError):  # no such file, or "max"
+        return 0

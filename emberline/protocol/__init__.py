@@ -1,0 +1,1 @@
+"""What goes over the wire: request and reply types, and the errors."""

@@ -1,0 +1,89 @@
+"""The error tree.
+
+EmberlineError
+├── SetupError            the operator must change something; one line on the terminal
+└── ApiError              500; it and all below reach clients in OpenAI's error envelope
+    ├── InvalidRequest    400
+    │   ├── Unauthorized  401
+    │   ├── Forbidden     403
+    │   ├── NotFound      404
+    │   └── Conflict      409
+    └── Unavailable       503; not the request's fault, so worth retrying
+        └── Overloaded    429
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+
+class EmberlineError(Exception):
+    pass
+
+
+class SetupError(EmberlineError):
+    pass
+
+
+class ApiError(EmberlineError):
+    status: ClassVar[int] = 500
+    type: ClassVar[str] = "server_error"
+    headers: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.code = code
+
+    def envelope(self) -> dict[str, Any]:
+        return {"error": {"message": self.message, "type": self.type, "param": self.param, "code": self.code}}
+
+
+class InvalidRequest(ApiError):
+    status = 400
+    type = "invalid_request_error"
+
+    @classmethod
+    def from_validation(cls, errors: Sequence[Mapping[str, Any]]) -> Self:
+        param, reason = explain(errors)
+        if errors[0]["type"] == "missing" and param:
+            message = f"Missing required parameter: '{param}'."
+            return cls(message, param=param, code="missing_required_parameter")
+        subject = f"value for '{param}'" if param else "request body"
+        return cls(f"Invalid {subject}: {reason}.", param=param or None, code="invalid_value")
+
+
+class Unauthorized(InvalidRequest):
+    status = 401
+    headers: ClassVar[Mapping[str, str]] = {"WWW-Authenticate": "Bearer"}
+
+
+class Forbidden(InvalidRequest):
+    status = 403
+
+
+class NotFound(InvalidRequest):
+    status = 404
+
+
+class Conflict(InvalidRequest):
+    status = 409
+    # The SDK retries a 409 unless told not to, and ours never change their mind.
+    headers: ClassVar[Mapping[str, str]] = {"x-should-retry": "false"}
+
+
+class Unavailable(ApiError):
+    status = 503
+    headers: ClassVar[Mapping[str, str]] = {"Retry-After": "1"}
+
+
+class Overloaded(Unavailable):
+    status = 429
+    type = "rate_limit_error"
+
+
+def explain(errors: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
+    """The field, spelled like `messages[0].role`, and the reason of pydantic's first complaint."""
+    first = errors[0]
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+    return path.removeprefix("."), first["msg"].removeprefix("Value error, ")

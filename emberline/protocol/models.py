@@ -1,0 +1,40 @@
+"""The names that the served model answers to."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from emberline.protocol.errors import NotFound
+
+
+class ModelNames(BaseModel, frozen=True):
+    id: str
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def listed(self) -> list[str]:
+        return list(dict.fromkeys([self.id, *(alias for alias in self.aliases if alias != "*")]))
+
+    def resolve(self, asked: str | None) -> str:
+        """The name that a reply carries: the one asked for, if we answer to it."""
+        if not asked:
+            return self.id
+        if "*" in self.aliases or asked in self.listed or asked == self.id.rpartition("/")[2]:
+            return asked
+        raise NotFound(
+            f"The model {asked!r} is not served here. Served: {', '.join(self.listed)}.",
+            param="model",
+            code="model_not_found",
+        )
+
+
+class ModelCard(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "emberline"
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelCard]

@@ -1,0 +1,113 @@
+"""Every setting. Each is an `EMBERLINE_*` variable and a flag of the same name."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from emberline.protocol.models import ModelNames
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="EMBERLINE_",
+        env_ignore_empty=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    model: str = Field("HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
+    """A Hugging Face model id, or a folder."""
+    model_name: str | None = None
+    """The id that clients see. By default the hub id, or the folder's name."""
+    model_aliases: Annotated[tuple[str, ...], NoDecode] = ()
+    """More names to answer to, with commas between them; * takes any."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    device: str = "auto"
+    """A torch device, such as cpu or cuda:1. auto takes CUDA when it is there."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto is float32 on a CPU, and on a GPU bfloat16, or float16 where that is missing."""
+
+    context_length: int | None = Field(None, ge=2)
+    """The most tokens in a prompt and its reply. By default what the model and memory allow."""
+    kv_cache_mb: int | None = Field(None, ge=1)
+    """The size of the KV pool. By default a share of the free memory."""
+    max_running: int = Field(64, ge=1)
+    """The most sequences that the engine advances together."""
+    max_waiting: int = Field(256, ge=0)
+    """How many live sequences may wait beyond those before calls get a 429."""
+    step_tokens: int | None = Field(None, ge=1)
+    """The most tokens computed in one step. By default 512 on a CPU and 4096 on a GPU."""
+
+    max_output_tokens: int | None = Field(None, ge=1)
+    """A cap on the length of every reply."""
+    default_temperature: float | None = Field(None, ge=0, le=2)
+    """For requests that give none. By default the model's own, else 1."""
+    default_top_p: float | None = Field(None, ge=0, le=1)
+    """For requests that give none. By default the model's own, else 1."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on."""
+    api_key: SecretStr | None = None
+    """The bearer key that every API route needs."""
+    allow_anonymous: bool = False
+    """Serve with no key beyond loopback, or under Lambda."""
+
+    store: str = Field(".emberline", min_length=1)
+    """Where files and batches are kept: a folder, or s3://bucket/prefix."""
+    queue_url: str | None = None
+    """The SQS queue. By default the queue is a SQLite file in the store's folder."""
+    work_queue_url: str | None = None
+    """A second SQS queue, for the messages that need the model."""
+    lease_seconds: int = Field(60, ge=2, le=3600)
+    """How long a dead worker's shard waits before another takes it."""
+    retention_days: int = Field(30, ge=1)
+    """How long files and ended batches are kept."""
+    input_prefixes: Annotated[tuple[str, ...], NoDecode] = ()
+    """s3://bucket/prefix/ places, with commas between them, that a batch may read besides the inbox."""
+
+    @field_validator("model_aliases", "input_prefixes", mode="before")
+    @classmethod
+    def _split_on_commas(cls, value: object) -> object:
+        if isinstance(value, str):
+            return tuple(name.strip() for name in value.split(",") if name.strip())
+        return value
+
+    @field_validator("input_prefixes")
+    @classmethod
+    def _whole_folders(cls, prefixes: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.match("s3://[^/]", prefix) for prefix in prefixes):
+            raise ValueError("each must look like s3://bucket/prefix/")
+        # Without its slash, s3://data would also open s3://data-private.
+        return tuple(prefix.rstrip("/") + "/" for prefix in prefixes)
+
+    @field_validator("api_key")
+    @classmethod
+    def _refuse_blank_key(cls, key: SecretStr | None) -> SecretStr | None:
+        if key is not None and not key.get_secret_value().strip():
+            raise ValueError("the key is blank")
+        return key
+
+    @model_validator(mode="after")
+    def _check_queues(self) -> Self:
+        if self.store.startswith("s3://") and not self.queue_url:
+            raise ValueError("a store on S3 needs an SQS queue: set EMBERLINE_QUEUE_URL")
+        if self.work_queue_url and not self.queue_url:
+            raise ValueError("EMBERLINE_WORK_QUEUE_URL needs EMBERLINE_QUEUE_URL beside it")
+        return self
+
+    @property
+    def model_is_folder(self) -> bool:
+        return self.model.startswith(("/", ".", "~")) or Path(self.model).is_dir()
+
+    @property
+    def names(self) -> ModelNames:
+        # Where a model lies is no business of clients, and may differ from one worker to the next.
+        default = Path(self.model).absolute().name if self.model_is_folder else self.model
+        return ModelNames(id=self.model_name or default, aliases=self.model_aliases)

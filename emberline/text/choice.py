@@ -1,0 +1,26 @@
+"""One choice of a reply, from the engine's tokens to deltas of text."""
+
+from collections.abc import Iterable, Sequence
+
+from emberline.protocol.events import Delta, FinishReason
+from emberline.text.detokenizer import Decode, Detokenizer
+from emberline.text.stops import StopFilter
+
+
+class ChoiceText:
+    def __init__(self, index: int, decode: Decode, prompt: Sequence[int], stops: Iterable[str]) -> None:
+        self._index = index
+        self._detokenizer = Detokenizer(decode, prompt)
+        self._filter = StopFilter(stops)
+
+    def push(self, token: int, finish_reason: FinishReason | None) -> Delta:
+        """`finish_reason` is the engine's: "stop" marks an end-of-sequence token, which is not text."""
+        text = "" if finish_reason == "stop" else self._detokenizer.push(token)
+        if finish_reason:
+            text += self._detokenizer.pending_text()
+        text = self._filter.push(text)
+        if self._filter.stopped:
+            return Delta(self._index, text, "stop")
+        if finish_reason:
+            text += self._filter.flush()
+        return Delta(self._index, text, finish_reason)
