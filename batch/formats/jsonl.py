@@ -49,12 +49,12 @@ def parse_object(text: str, line: int) -> Row | Fault:
     except ValueError as error:
         return _invalid(line, f"is not valid JSON: {error}")
     except RecursionError:
-        return _too_deep(line)
+        return too_deep(line)
     if not isinstance(value, dict):
         return _invalid(line, "is not a JSON object")
     # The cheap test on the text spares nearly every line the walk through its value.
     if text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(value):
-        return _too_deep(line)
+        return too_deep(line)
     if _SURROGATE_ESCAPE.search(text) and _has_lone_surrogate(value):
         return _invalid(line, "holds half of a surrogate pair, which is not a character")
     return Row(line, value)
@@ -108,5 +108,5 @@ def _invalid(line: int, what: str) -> Fault:
     return Fault("invalid_json_line", f"Line {line} {what}.", line)
 
 
-def _too_deep(line: int) -> Fault:
+def too_deep(line: int) -> Fault:
     return Fault("nested_too_deep", f"Line {line} is nested more than {MAX_DEPTH} levels deep.", line)

@@ -1,7 +1,7 @@
 """What every reader gives: a row, or the reason why part of a file could not be read."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 MAX_LINE_BYTES = 4 * 1024 * 1024
 MAX_DEPTH = 64
@@ -31,6 +31,10 @@ class Unreadable(Exception):
     def __init__(self, code: str, message: str, line: int | None = None) -> None:
         super().__init__(message)
         self.fault = Fault(code, message, line)
+
+    @classmethod
+    def because(cls, fault: Fault) -> Self:
+        return cls(fault.code, fault.message, fault.line)
 
 
 def line_too_long(line: int) -> Fault:

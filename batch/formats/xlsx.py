@@ -1,0 +1,126 @@
+"""The one sheet of a workbook that holds data, as the sheet shows it. Importing this loads openpyxl."""
+
+import errno
+import struct
+import zlib
+from collections.abc import Collection, Iterator
+from tempfile import TemporaryFile
+from xml.etree.ElementTree import Element, ParseError
+from zipfile import BadZipFile, ZipFile
+
+from openpyxl.utils.cell import column_index_from_string, get_column_letter
+
+from batch.formats.columns import list_names
+from batch.formats.header import Record
+from batch.formats.number_formats import show_number
+from batch.formats.rows import MAX_LINE_BYTES, Fault, Row, Unreadable, line_too_long
+from batch.formats.source import Source
+from batch.formats.table import read_table
+from batch.formats.text import byte_length
+from batch.formats.workbook import SharedStrings, Workbook, rich_text, unescape
+
+_DAMAGE = (
+    ArithmeticError,
+    BadZipFile,
+    EOFError,
+    LookupError,
+    OSError,
+    ParseError,
+    RuntimeError,
+    ValueError,
+    struct.error,
+    zlib.error,
+)
+
+
+def read_xlsx(source: Source, wanted: Collection[str]) -> Iterator[Row | Fault]:
+    with source.open_seekable() as file, TemporaryFile() as texts, TemporaryFile() as offsets:
+        try:
+            with ZipFile(file) as archive:
+                _refuse_other_archives(archive)
+                book = Workbook(archive, SharedStrings(texts, offsets))
+                if sheet := _sheet_with_data(book):
+                    yield from read_table(_read_records(book, sheet), wanted, may_be_short=True)
+        except _DAMAGE as error:
+            # Damage can ask for a negative offset. A full disk or the like is no fault of the file.
+            if getattr(error, "errno", None) not in (None, errno.EINVAL):
+                raise
+            raise Unreadable("damaged_file", f"The xlsx file is cut short or damaged: {error}") from error
+
+
+def _refuse_other_archives(archive: ZipFile) -> None:
+    if not any(name.startswith("xl/") and name.endswith("workbook.xml") for name in archive.namelist()):
+        message = "The file is a zip archive but not an xlsx workbook. Unpack it, or save it as xlsx or CSV."
+        raise Unreadable("unsupported_format", message)
+
+
+def _sheet_with_data(book: Workbook) -> str | None:
+    names = [name for name, part in book.sheets.items() if any(_read_records(book, part))]
+    if len(names) > 1:
+        message = f"Several sheets hold data: {list_names(names)}. Hide or remove all but one."
+        raise Unreadable("several_sheets", message)
+    return book.sheets[names[0]] if names else None
+
+
+def _read_records(book: Workbook, sheet: str) -> Iterator[Record | Fault]:
+    line = last_filled = 0
+    for row in book.elements(sheet, "row"):
+        line = int(row.get("r", line + 1))
+        cells = _read_cells(book, row, line)
+        if isinstance(cells, Fault):
+            yield cells
+        elif any(map(str.strip, cells)):
+            yield Record(line, cells, follows_gap=line > last_filled + 1)
+            last_filled = line
+
+
+def _read_cells(book: Workbook, row: Element, line: int) -> list[str] | Fault:
+    cells: list[str] = []
+    column = size = 0
+    for cell in row.iter("c"):
+        letters = cell.get("r", "").rstrip("0123456789")
+        column = column_index_from_string(letters) if letters else column + 1
+        if _is_uncalculated(book, cell):
+            return _uncalculated(column, line)
+        if text := _show(book, cell):
+            cells += [""] * (column - len(cells))
+            cells[column - 1] = text
+            size += byte_length(text)
+        if size > MAX_LINE_BYTES:
+            return line_too_long(line)
+    return cells
+
+
+def _is_uncalculated(book: Workbook, cell: Element) -> bool:
+    """Libraries that write a formula store no value, or a 0 and a request to calculate on opening."""
+    if cell.find("f") is None:
+        return False
+    stored = cell.findtext("v")
+    if stored == "":
+        return cell.get("t") != "str"
+    return stored is None or (stored == "0" and book.awaits_calculation)
+
+
+def _uncalculated(column: int, line: int) -> Fault:
+    message = (
+        f"Cell {get_column_letter(column)}{line} is a formula with no stored value. "
+        "Open the file in a spreadsheet program and save it again."
+    )
+    return Fault("formula_without_value", message, line)
+
+
+def _show(book: Workbook, cell: Element) -> str:
+    kind, stored = cell.get("t", "n"), cell.findtext("v")
+    if kind == "inlineStr":
+        return "".join(map(rich_text, cell.iter("is")))
+    if not stored:
+        return ""
+    match kind:
+        case "s":
+            return book.strings[int(stored)]
+        case "b":
+            return "TRUE" if stored == "1" else "FALSE"
+        case "n":
+            return show_number(stored, book.number_formats.get(cell.get("s", "0"), "General"), book.from_1904)
+        case _:
+            return unescape(stored)
