@@ -1,0 +1,184 @@
+"""Makes a line of an OpenAI batch from each row of any file."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+from pydantic import BaseModel, ConfigDict
+
+from batch.formats.columns import cell_text, column_key, find_column, list_names
+from batch.formats.jsonl import parse_object
+from batch.formats.reading import InputFile
+from batch.formats.rows import Fault, Row
+from batch.formats.source import Source
+from batch.formats.template import BRACE_ADVICE, Template
+
+# What a bare JSON row may set for its request. Its other keys, such as a label, are data.
+REQUEST_FIELDS = frozenset(
+    """
+    add_generation_prompt best_of chat_template_kwargs echo frequency_penalty function_call functions
+    ignore_eos logit_bias logprobs max_completion_tokens max_tokens min_p model n no_repeat_ngram_size
+    parallel_tool_calls presence_penalty reasoning_effort repetition_penalty response_format seed stop
+    temperature tool_choice tools top_k top_logprobs top_p typical_p
+    """.split()  # noqa: SIM905
+)
+
+Fields = dict[str, Any]
+
+
+class Recipe(BaseModel):
+    """How rows become requests. What a row says for itself comes first."""
+
+    model_config = ConfigDict(frozen=True)
+
+    template: str | None = None
+    system: str | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+
+
+def read_requests(
+    open_file: Callable[[], BinaryIO], name: str, recipe: Recipe
+) -> Iterator[tuple[Row, Row] | Fault]:
+    """Gives each row with its batch line.
+
+    A row whose prompt is empty gets no messages. It keeps its place and fails alone, rather than
+    refusing the file or drawing a reply to nothing.
+    """
+    try:
+        template = None if recipe.template is None else Template.parse(recipe.template)
+    except ValueError as error:
+        yield Fault("invalid_template", str(error), param="template")
+        return
+    file = InputFile(Source(open_file, name), template.columns if template else ("prompt", "messages"))
+    lacking = None
+    for number, row in enumerate(file, start=1):
+        if isinstance(row, Fault):
+            yield row
+            continue
+        request = _request(row, number, template, file.is_json)
+        if not isinstance(request, Fault):
+            yield row, Row(row.line, _with_recipe(request, recipe))
+            lacking = None
+        elif request.code == "invalid_messages":
+            yield request
+        elif not file.is_json:
+            yield request  # Every row of a table has the same columns.
+            return
+        elif lacking != row.fields.keys():
+            yield request
+            lacking = row.fields.keys()
+
+
+def _request(row: Row, number: int, template: Template | None, is_json: bool) -> Fields | Fault:
+    if _is_batch_line(row.fields, is_json):
+        return row.fields
+    messages = _from_template(row, template) if template else _from_columns(row)
+    if isinstance(messages, Fault):
+        return messages
+    body = _own_body(row.fields, messages, template) if is_json else {"messages": messages}
+    custom_id = cell_text(_cell(row.fields, "custom_id"))
+    return {
+        "custom_id": custom_id if custom_id.strip() else f"row-{number}",
+        "method": "POST",
+        "url": "/v1/chat/completions",
+        "body": body,
+    }
+
+
+def _is_batch_line(fields: Fields, is_json: bool) -> bool:
+    """A broken batch line counts, so that it is refused as one. An e-mail with a `body` does not."""
+    envelope = sum(key in fields for key in ("custom_id", "method", "url"))
+    body = fields.get("body")
+    if isinstance(body, dict):
+        return envelope > 0 or "messages" in body
+    return is_json and envelope == 3
+
+
+def _from_template(row: Row, template: Template) -> list[Any] | Fault:
+    values = []
+    for name in template.columns:
+        column = find_column(row.fields, name)
+        if column is None:
+            message = (
+                f"The template uses {{{name}}}, but line {row.line} has no such column. "
+                f"Its columns are {list_names(row.fields)}. {BRACE_ADVICE}"
+            )
+            return Fault("unknown_column", message, row.line, "template")
+        values.append(cell_text(row.fields[column]))
+    return _ask(template.fill(values)) if any(map(str.strip, values)) else []
+
+
+def _from_columns(row: Row) -> list[Any] | Fault:
+    fields = row.fields
+    messages, prompt = _cell(fields, "messages"), _cell(fields, "prompt")
+    if isinstance(messages, str):
+        messages = _parse_messages(messages) if messages.strip() else None
+    if isinstance(messages, list):
+        return messages
+    if isinstance(prompt, list) and all(isinstance(item, dict) for item in prompt):
+        return prompt
+    if messages is not None or isinstance(prompt, list | dict):
+        param = "prompt" if messages is None else "messages"
+        message = f'On line {row.line}, "messages" must be a JSON list of messages, or "prompt" must be text.'
+        return Fault("invalid_messages", message, row.line, param)
+    if find_column(fields, "prompt") or find_column(fields, "messages"):
+        return _ask(cell_text(prompt))
+    if _is_one_plain_column(fields):
+        return _ask(cell_text(*fields.values()))
+    message = (
+        f'Line {row.line} has no "prompt" or "messages". Its columns are {list_names(fields)}. '
+        'Give a template that names the ones to use, such as "Summarise: {column}".'
+    )
+    return Fault("missing_prompt", message, row.line, "template")
+
+
+def _is_one_plain_column(fields: Fields) -> bool:
+    if len(fields) != 1:
+        return False
+    [(name, value)] = fields.items()
+    return name != "custom_id" and name not in REQUEST_FIELDS and not isinstance(value, list | dict)
+
+
+def _parse_messages(cell: str) -> Any:
+    parsed = parse_object(f'{{"messages":{cell}}}', line=1)
+    return parsed.fields["messages"] if isinstance(parsed, Row) else cell
+
+
+def _own_body(fields: Fields, messages: list[Any], template: Template | None) -> Fields:
+    """A key that the template uses is data, even if it is called `temperature`."""
+    used = {find_column(fields, name) for name in template.columns} if template else set()
+    own = {column_key(key): value for key, value in fields.items() if key not in used and value is not None}
+    settings = {key: value for key, value in own.items() if key in REQUEST_FIELDS}
+    return {"messages": _with_system(messages, own.get("system")), **settings}
+
+
+def _with_recipe(request: Fields, recipe: Recipe) -> Fields:
+    body = request.get("body")
+    if not isinstance(body, dict) or not ("messages" in body or "prompt" in body):
+        return request
+    body = dict(body)
+    if isinstance(body.get("messages"), list):
+        body["messages"] = _with_system(body["messages"], recipe.system)
+    has_limit = body.get("max_tokens") is not None or body.get("max_completion_tokens") is not None
+    if recipe.max_tokens is not None and not has_limit:
+        body["max_tokens"] = recipe.max_tokens
+    if recipe.temperature is not None and body.get("temperature") is None:
+        body["temperature"] = recipe.temperature
+    return {**request, "body": body}
+
+
+def _with_system(messages: list[Any], system: object) -> list[Any]:
+    if not (messages and system and isinstance(system, str)):
+        return messages
+    if any(isinstance(item, dict) and item.get("role") in ("system", "developer") for item in messages):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _ask(prompt: str) -> list[Any]:
+    return [{"role": "user", "content": prompt}] if prompt.strip() else []
+
+
+def _cell(fields: Fields, name: str) -> Any:
+    column = find_column(fields, name)
+    return None if column is None else fields[column]

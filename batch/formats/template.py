@@ -1,0 +1,59 @@
+"""A prompt with `{column}` in it. Substituting columns is all that it can do."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+BRACE_ADVICE = "For a literal brace, write {{ or }}."
+
+_TOKEN = re.compile(
+    r"""
+      (?P<json>   \{ (?=\s*["']) )
+    | \{ (?P<column> [^{}]* [^{}\s] [^{}]* ) \}
+    | \{\{ | \{\s*\} | [{}] | [^{}]+
+    """,
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Template:
+    """`texts` has one more item than `columns`, which stand between them."""
+
+    texts: tuple[str, ...]
+    columns: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, template: str) -> Self:
+        """Raises ValueError for a stray brace, or if no column is named.
+
+        A brace before a quote opens a JSON example, whose own braces need no doubling.
+        """
+        texts, columns = [""], []
+        position = json_depth = 0
+        while match := _TOKEN.match(template, position):
+            token, position = match[0], match.end()
+            if match["column"]:
+                columns.append(match["column"].strip())
+                texts.append("")
+                continue
+            if match["json"]:
+                json_depth += 1
+            elif token == "}" and json_depth:
+                json_depth -= 1
+            elif token == "}" and template.startswith("}", position):
+                position += 1
+            elif token == "{{":
+                token = "{"
+            elif token in ("{", "}") or (token.startswith("{") and not json_depth):
+                where = f"at character {match.start() + 1}"
+                raise ValueError(f"The template has a stray {token} {where}. {BRACE_ADVICE}")
+            texts[-1] += token
+        if not columns:
+            raise ValueError("The template names no column, so every row would be the same. Add a {column}.")
+        return cls(tuple(texts), tuple(columns))
+
+    def fill(self, values: Sequence[str]) -> str:
+        """`values` has one item for each of `columns`."""
+        return "".join(text + value for text, value in zip(self.texts, [*values, ""], strict=True))
