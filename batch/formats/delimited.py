@@ -87,8 +87,9 @@ def _is_spaced(sample: Sequence[Record], wanted: Collection[str]) -> bool:
     """Whether the table was typed as `a, b`, so that the space is no part of a cell."""
     header = find_wanted_header(sample, wanted)
     table = [record for record in sample[sample.index(header) if header else 0 :] if len(record.cells) > 1]
-    # A quoted cell was cut at its own commas here, so only a record's first delimiter is sure.
-    return bool(table) and all(record.cells[1][:1] in ("", " ") for record in table)
+    if not table or not _has_space_after_delimiters(table[0]):
+        return False
+    return all(any(cell.startswith(" ") for cell in record.cells[1:]) for record in table)
 
 
 def _has_space_after_delimiters(record: Record) -> bool:

@@ -72,7 +72,7 @@ def read_requests(
 def _request(row: Row, number: int, template: Template | None, is_json: bool) -> Fields | Fault:
     if _is_batch_line(row.fields, is_json):
         return row.fields
-    messages = _from_template(row, template) if template else _from_columns(row)
+    messages = _from_template(row, template) if template else _from_columns(row, is_json)
     if isinstance(messages, Fault):
         return messages
     body = _own_body(row.fields, messages, template) if is_json else {"messages": messages}
@@ -108,7 +108,7 @@ def _from_template(row: Row, template: Template) -> list[Any] | Fault:
     return _ask(template.fill(values)) if any(map(str.strip, values)) else []
 
 
-def _from_columns(row: Row) -> list[Any] | Fault:
+def _from_columns(row: Row, is_json: bool) -> list[Any] | Fault:
     fields = row.fields
     messages, prompt = _cell(fields, "messages"), _cell(fields, "prompt")
     if isinstance(messages, str):
@@ -123,20 +123,13 @@ def _from_columns(row: Row) -> list[Any] | Fault:
         return Fault("invalid_messages", message, row.line, param)
     if find_column(fields, "prompt") or find_column(fields, "messages"):
         return _ask(cell_text(prompt))
-    if _is_one_plain_column(fields):
+    if len(fields) == 1 and not is_json:
         return _ask(cell_text(*fields.values()))
     message = (
         f'Line {row.line} has no "prompt" or "messages". Its columns are {list_names(fields)}. '
         'Give a template that names the ones to use, such as "Summarise: {column}".'
     )
     return Fault("missing_prompt", message, row.line, "template")
-
-
-def _is_one_plain_column(fields: Fields) -> bool:
-    if len(fields) != 1:
-        return False
-    [(name, value)] = fields.items()
-    return name != "custom_id" and name not in REQUEST_FIELDS and not isinstance(value, list | dict)
 
 
 def _parse_messages(cell: str) -> Any:

@@ -89,7 +89,7 @@ class InputFile:
             case Format.DELIMITED:
                 return read_delimited(self._source, self._wanted)
             case Format.PROMPTS:
-                return _read_each_line(self._source, lambda text, line: Row(line, {"prompt": text}))
+                return _read_each_line(self._source, lambda text, line: Row(line, {"prompt": text.rstrip()}))
             case Format.XLSX:
                 from batch.formats.xlsx import read_xlsx
 

@@ -74,7 +74,7 @@ class _Table:
             cells = cells + [""] * (self._width - len(cells))
         elif len(cells) not in self._lengths:
             advice = "Quote any cell that holds the delimiter or a line break, and remove any footer."
-            return self._ragged(record, f"has {len(cells)} cells for the {self._width} columns", advice)
+            return self._ragged(record, f"has {len(cells)} cell(s) for the {self._width} columns", advice)
         for index in chain(self._unnamed, range(self._width, len(cells))):
             if cells[index].strip():
                 what = f"has a value in column {index + 1}, which is not one of the columns"

@@ -101,7 +101,7 @@ def test_a_missing_column_is_one_fault_that_lists_the_real_ones(data, name, temp
 
 
 def test_bad_json_rows_are_named_among_good_ones():
-    data = as_jsonl([{"messages": "Hello"}, {"max_tokens": 5}, {"prompt": ["a"]}, {"prompt": "Hello"}])
+    data = as_jsonl([{"messages": "Hello"}, {"id": "5"}, {"prompt": ["a"]}, {"prompt": "Hello"}])
     *faults, good = requests(data, "a.jsonl")
     assert [fault.line for fault in faults] == [1, 2, 3]
     assert good == line("row-4", messages=HELLO)

@@ -53,7 +53,7 @@ def test_every_saved_form_gives_the_rows_of_the_clean_file(name, form):
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_text_file_is_one_prompt_a_line(form):
-    rows = outline(SAVED[form]('Café, please\n\n"Hi" {x}\n'), "a.txt")
+    rows = outline(SAVED[form]('Café, please \n\n"Hi" {x}\n'), "a.txt")
     assert rows == [{"prompt": "Café, please"}, {"prompt": '"Hi" {x}'}]
 
 

@@ -64,6 +64,7 @@ def test_a_single_column_is_found_with_no_help(top, prompts):
     [
         ('id, text\n1, "a, b"\n', [], [{"id": "1", "text": "a, b"}]),
         ("a;b\n1,5;x, y\n2,5;z, w\n", [], [{"a": "1,5", "b": "x, y"}, {"a": "2,5", "b": "z, w"}]),
+        ('a, b, c\n1,"x, y", 2\n', [], [{"a": "1", "b": "x, y", "c": "2"}]),
         (",text\n0,Hello\n", [], [{"column 1": "0", "text": "Hello"}]),
         ('id\ttext\n1\t"Good" film\n', [], [{"id": "1", "text": '"Good" film'}]),
         ("id,word\n1,prompt\n", ["prompt"], [{"id": "1", "word": "prompt"}]),
