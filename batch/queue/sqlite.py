@@ -1,0 +1,70 @@
+"""A SQLite file as the queue, shared by the processes of one machine."""
+
+import sqlite3
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from batch.queue import Delivery
+
+_IDLE_SECONDS = 0.1
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS messages (
+    id INTEGER PRIMARY KEY, body TEXT NOT NULL, visible_at REAL NOT NULL, receipt TEXT UNIQUE
+);
+CREATE INDEX IF NOT EXISTS by_visibility ON messages (visible_at);
+PRAGMA user_version = 1;
+"""
+_TAKE = """
+UPDATE messages SET visible_at = :now + :hide, receipt = :receipt
+WHERE id = (SELECT id FROM messages WHERE visible_at <= :now ORDER BY visible_at, id LIMIT 1)
+RETURNING body
+"""
+
+
+class SqliteQueue:
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+
+    def send(self, bodies: Iterable[str]) -> None:
+        now = time.time()
+        with self._transaction() as db:
+            db.executemany(
+                "INSERT INTO messages (body, visible_at) VALUES (?, ?)", ((b, now) for b in bodies)
+            )
+
+    def receive(self, hide_seconds: int) -> Delivery | None:
+        receipt = uuid.uuid4().hex
+        with self._transaction() as db:
+            taken = db.execute(
+                _TAKE, {"now": time.time(), "hide": hide_seconds, "receipt": receipt}
+            ).fetchall()
+        if taken:
+            return Delivery(self, taken[0][0], receipt)
+        time.sleep(_IDLE_SECONDS)
+        return None
+
+    def hide(self, receipt: str, seconds: int) -> None:
+        with self._transaction() as db:
+            db.execute(
+                "UPDATE messages SET visible_at = ? WHERE receipt = ?", (time.time() + seconds, receipt)
+            )
+
+    def delete(self, receipt: str) -> None:
+        with self._transaction() as db:
+            db.execute("DELETE FROM messages WHERE receipt = ?", (receipt,))
+
+    def depth(self) -> int:
+        with self._transaction() as db:
+            return int(db.execute("SELECT count(*) FROM messages").fetchone()[0])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """A connection for each call, since calls come from many threads."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(self._path, timeout=30, isolation_level="IMMEDIATE")) as db, db:
+            if not db.execute("PRAGMA user_version").fetchone()[0]:
+                db.executescript(_SCHEMA)
+            yield db

@@ -1,0 +1,66 @@
+"""The Files and Uploads APIs."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from emberline.protocol.base import RequestModel, Text
+from emberline.protocol.pages import Listed
+
+Purpose = Literal["batch", "batch_output"]
+
+
+class ExpiresAfter(RequestModel):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: int = Field(ge=3600, le=30 * 86400)
+
+
+class FileCreate(RequestModel):
+    filename: Text = Field(max_length=1024)
+    purpose: Literal["batch"]
+    expires_after: ExpiresAfter | None = None
+
+
+class FileObject(Listed):
+    object: Literal["file"] = "file"
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    purpose: Purpose
+    status: Literal["processed"] = "processed"
+
+
+class FileDeleted(BaseModel):
+    id: str
+    object: Literal["file"] = "file"
+    deleted: bool = True
+
+
+class UploadCreate(FileCreate):
+    bytes: int = Field(ge=0)
+
+
+class UploadComplete(RequestModel):
+    part_ids: list[Text] = Field([], max_length=10_000)
+    md5: Text | None = None
+
+
+class Upload(BaseModel):
+    id: str
+    object: Literal["upload"] = "upload"
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    purpose: Purpose
+    status: Literal["pending", "completed", "cancelled"]
+    file: FileObject | None = None
+    upload_url: str | None = None  # ours: where one PUT may stand in for all the parts
+
+
+class UploadPart(BaseModel):
+    id: str
+    object: Literal["upload.part"] = "upload.part"
+    created_at: int
+    upload_id: str
