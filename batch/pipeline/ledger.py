@@ -1,0 +1,109 @@
+"""The records of one batch, and where they lie. Its status follows from which of them exist."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from batch.formats.prompts import Recipe
+from batch.record import Record
+from batch.sources import Source
+from batch.store import Store
+from emberline.protocol.batches import Batch, BatchError
+from emberline.protocol.models import ModelNames
+
+Ending = Literal["completed", "cancelled", "expired"]
+
+ORDERS, OPEN = "batches/", "open/"
+
+
+class Order(Record):
+    """What was asked for."""
+
+    id: str
+    created_at: int
+    expires_at: int | None  # None: a local run, which no sweep touches
+    endpoint: str
+    names: ModelNames
+    input_file_id: str
+    source: Source
+    recipe: Recipe | None = None  # None: the input must be OpenAI's JSONL
+    only_ids_in: str | None = None  # a retry runs the lines that this error file names
+    metadata: dict[str, str] | None = None
+    output_seconds: int | None = None
+    outbox: str | None = None  # a folder of keys for the results, or one key for a single result
+    identity: str | None = None  # the write-once key that this order won
+    fingerprint: str | None = None  # of what claimed that key
+
+    def is_overdue(self, now: int) -> bool:
+        return self.expires_at is not None and now >= self.expires_at
+
+
+class Manifest(Record):
+    """Commits one planner's cut, or its refusal."""
+
+    at: int
+    attempt: str
+    shards: int = 0
+    lines: int = 0
+    errors: list[BatchError] = []
+
+
+class Line(BaseModel):
+    custom_id: str
+    body: dict[str, Any]
+
+
+class Shard(Record):
+    lines: list[Line]
+
+
+class Verdict(Record):
+    """How the batch will end. Completion, cancel and expiry race for this one key."""
+
+    ending: Ending
+    at: float
+
+
+class End(Record):
+    batch: Batch
+
+
+class Ledger:
+    def __init__(self, store: Store, batch_id: str) -> None:
+        self.store = store
+        self.batch_id = batch_id
+        self.order_key = f"{ORDERS}{batch_id}"
+        self.open_key = f"{OPEN}{batch_id}"
+        self.state = f"state/{batch_id}/"  # small, and kept as long as the batch
+        self.work = f"work/{batch_id}/"  # prompts and replies, of no use once it has ended
+
+    def order(self) -> Order | None:
+        return Order.find(self.store, self.order_key)
+
+    def manifest(self) -> Manifest | None:
+        return Manifest.find(self.store, f"{self.state}manifest")
+
+    def commit_manifest(self, manifest: Manifest) -> Manifest:
+        return manifest.commit(self.store, f"{self.state}manifest")
+
+    def verdict(self) -> Verdict | None:
+        return Verdict.find(self.store, f"{self.state}verdict")
+
+    def decide(self, ending: Ending, at: float) -> Verdict:
+        return Verdict(ending=ending, at=at).commit(self.store, f"{self.state}verdict")
+
+    def ended(self) -> Batch | None:
+        end = End.find(self.store, f"{self.state}end")
+        return end.batch if end else None
+
+    def commit_end(self, batch: Batch) -> Batch:
+        return End(batch=batch).commit(self.store, f"{self.state}end").batch
+
+    def shard_key(self, attempt: str, shard: int) -> str:
+        return f"{self.work}shards/{attempt}/{shard:06d}"
+
+    def lines(self, manifest: Manifest, shard: int) -> list[Line]:
+        return Shard.get(self.store, self.shard_key(manifest.attempt, shard)).lines
+
+    def result_key(self, shard: int, *, succeeded: bool) -> str:
+        return f"{self.work}results/{shard:06d}.{'output' if succeeded else 'errors'}"

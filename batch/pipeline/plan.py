@@ -1,0 +1,115 @@
+"""Validates a batch's input and cuts it into shards."""
+
+import json
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+
+from pydantic_core import to_json
+
+from batch.depot import Depot
+from batch.files import MAX_FILE_BYTES, content_key
+from batch.formats.jsonl import read_jsonl
+from batch.formats.prompts import read_requests
+from batch.formats.rows import Fault, Row
+from batch.pipeline.checks import MAX_ERRORS, check_lines
+from batch.pipeline.ledger import Ledger, Line, Manifest, Order, Shard
+from batch.record import Record
+from batch.store import Missing
+from emberline.protocol.batches import BatchError
+
+# Shards start small, to spread a short batch over workers, and grow, so that a long one makes few calls.
+FEWEST_LINES, MOST_LINES, GROWTH = 32, 1000, 8
+_MOST_SHARD_BYTES = 4 * 2**20
+_ATTEMPTS_WHEN_OVERDUE = 10
+
+
+def plan(depot: Depot, ledger: Ledger, order: Order) -> Manifest:
+    """Each attempt cuts under a prefix of its own and one manifest wins, so cuts never mix."""
+    attempt = secrets.token_hex(8)
+    attempts = f"{ledger.work}attempts/"
+    if order.is_overdue(depot.now()) and len(list(depot.store.keys(attempts))) >= _ATTEMPTS_WHEN_OVERDUE:
+        # Even a file that kills every planner must let its batch end.
+        cut = _Cut([Fault("unreadable_file", "Every attempt to read the file failed or ran out of time.")])
+    else:
+        Record().overwrite(depot.store, attempts + attempt)
+        cut = _Cut([])
+        for shard in cut.shards(_input_lines(depot, order)):
+            shard.overwrite(depot.store, ledger.shard_key(attempt, cut.shard_count - 1))
+    errors = [BatchError(**asdict(fault)) for fault in cut.faults]
+    shards, lines = (0, 0) if errors else (cut.shard_count, cut.line_count)
+    return ledger.commit_manifest(
+        Manifest(at=depot.now(), attempt=attempt, shards=shards, lines=lines, errors=errors)
+    )
+
+
+class _Cut:
+    def __init__(self, faults: list[Fault]) -> None:
+        self.faults = faults
+        self.shard_count = 0
+        self.line_count = 0
+
+    def shards(self, items: Iterable[Line | Fault]) -> Iterator[Shard]:
+        lines: list[Line] = []
+        size = 0
+        for line, line_size in self._sound_lines(items):
+            lines.append(line)
+            size += line_size
+            most = min(MOST_LINES, max(FEWEST_LINES, self.line_count // GROWTH))
+            if len(lines) >= most or size >= _MOST_SHARD_BYTES:
+                yield self._shard(lines)
+                lines, size = [], 0
+        if lines and not self.faults:
+            yield self._shard(lines)
+
+    def _shard(self, lines: list[Line]) -> Shard:
+        self.shard_count += 1
+        self.line_count += len(lines)
+        return Shard(lines=lines)
+
+    def _sound_lines(self, items: Iterable[Line | Fault]) -> Iterator[tuple[Line, int]]:
+        """After the first fault, reading goes on only to name the others."""
+        total = 0
+        for item in items:
+            if isinstance(item, Fault):
+                self.faults.append(item)
+                if len(self.faults) >= MAX_ERRORS:
+                    return
+            elif not self.faults:
+                size = len(to_json(item))
+                if (total := total + size) > 2 * MAX_FILE_BYTES:  # gzip and templates make files grow
+                    self.faults.append(
+                        Fault("file_too_large", f"The requests pass {2 * MAX_FILE_BYTES:,} bytes.")
+                    )
+                    return
+                yield item, size
+
+
+def _input_lines(depot: Depot, order: Order) -> Iterator[Line | Fault]:
+    try:
+        lines = check_lines(_rows(depot, order), order.endpoint, order.names)
+        yield from _only_named(lines, depot, order.only_ids_in) if order.only_ids_in else lines
+    except Missing:
+        yield Fault("file_not_found", "The input was deleted or replaced before it could be read.")
+
+
+def _rows(depot: Depot, order: Order) -> Iterator[Row | Fault]:
+    if order.recipe is None:
+        with order.source.open(depot) as stream:
+            yield from read_jsonl(stream)
+    else:
+        for item in read_requests(lambda: order.source.open(depot), order.source.name, order.recipe):
+            yield item if isinstance(item, Fault) else item[1]
+
+
+def _only_named(lines: Iterator[Line | Fault], depot: Depot, file_id: str) -> Iterator[Line | Fault]:
+    """An error file is in input order, so one walk through both finds its lines."""
+    with depot.store.open(content_key(file_id)) as rows:
+        for row in rows:
+            wanted = json.loads(row)["custom_id"]
+            for line in lines:
+                if isinstance(line, Fault):
+                    yield line
+                elif line.custom_id == wanted:
+                    yield line
+                    break

@@ -1,0 +1,85 @@
+"""Each shard's counts, spelled out in the names of keys, so that one listing tells a batch's progress."""
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+from batch.pipeline.ledger import Ledger
+from batch.pipeline.results import Result
+from batch.record import Record
+
+
+@dataclass(frozen=True)
+class Tally:
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+
+    @staticmethod
+    def of(results: Iterable[Result]) -> "Tally":
+        return Tally.sum(map(_count, results))
+
+    @staticmethod
+    def sum(tallies: Iterable["Tally"]) -> "Tally":
+        return Tally(*map(sum, zip(*(vars(tally).values() for tally in tallies), strict=True)))
+
+    @property
+    def done(self) -> int:
+        return self.completed + self.failed
+
+
+@dataclass(frozen=True)
+class Progress:
+    tallies: dict[int, Tally]
+    sealed: set[int]  # shards whose result is written
+
+    @property
+    def total(self) -> Tally:
+        return Tally.sum(self.tallies.values())
+
+    def unsealed(self, shards: int) -> list[int]:
+        return [shard for shard in range(shards) if shard not in self.sealed]
+
+
+def post_tally(ledger: Ledger, shard: int, tally: Tally, *, sealed: bool) -> None:
+    # "open" sorts before "sealed", so a listing that misses the deleted ones still meets their successor.
+    counts = "-".join(map(str, astuple(tally)))
+    Record().overwrite(ledger.store, f"{_prefix(ledger, shard)}{'sealed' if sealed else 'open'}-{counts}")
+
+
+def drop_open_tallies(ledger: Ledger, shard: int) -> None:
+    ledger.store.delete(ledger.store.keys(f"{_prefix(ledger, shard)}open-"))
+
+
+def is_sealed(ledger: Ledger, shard: int) -> bool:
+    return any(ledger.store.keys(f"{_prefix(ledger, shard)}sealed-"))
+
+
+def read_progress(ledger: Ledger) -> Progress:
+    progress = Progress({}, set())
+    for key in ledger.store.keys(f"{ledger.work}tally/"):
+        *_, folder, name = key.split("/")
+        state, *counts = name.split("-")
+        shard, tally = int(folder), Tally(*map(int, counts))
+        if tally.done >= progress.tallies.get(shard, Tally()).done:
+            progress.tallies[shard] = tally
+        if state == "sealed":
+            progress.sealed.add(shard)
+    return progress
+
+
+def _prefix(ledger: Ledger, shard: int) -> str:
+    return f"{ledger.work}tally/{shard:06d}/"
+
+
+def _count(result: Result) -> Tally:
+    if not result.succeeded:
+        return Tally(failed=1)
+    usage = result.body.get("usage") or {}
+    return Tally(
+        completed=1,
+        input_tokens=usage.get("prompt_tokens", 0),
+        output_tokens=usage.get("completion_tokens", 0),
+        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+    )

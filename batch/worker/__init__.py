@@ -1,0 +1,16 @@
+"""Takes messages from the queues, and runs shards through the request path."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Not asyncio's own few threads: long polls and plans must not hold up a lease or a live call.
+_THREADS = ThreadPoolExecutor(32, thread_name_prefix="batch")
+
+
+async def off_loop(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, lambda: call(*args, **kwargs))

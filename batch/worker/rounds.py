@@ -1,0 +1,92 @@
+"""Runs the lines of a claimed shard, in narrower rounds while something keeps killing them."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from batch.pipeline.blame import STRIKES_ALONE, Blame
+from batch.pipeline.ledger import Line, Order
+from batch.pipeline.results import Result
+from batch.worker.claim import Claim
+from batch.worker.lanes import Lanes
+from emberline.protocol.errors import InvalidRequest, Unavailable
+from emberline.protocol.events import Priority
+from emberline.service import ENDPOINTS, Service
+
+log = logging.getLogger(__name__)
+
+_CONVICTED = (
+    f"Run alone {STRIKES_ALONE} times, this line always failed, killed its worker or ran out of time."
+)
+
+
+class Rounds:
+    def __init__(self, service: Service, lanes: Lanes, claim: Claim, order: Order, lines: list[Line]) -> None:
+        self._service = service
+        self._lanes = lanes
+        self._claim = claim
+        self._order = order
+        self._lines = lines
+        self._before_charge: Blame | None = None
+        self.round_began: float | None = None  # on the event loop's clock
+
+    async def run(self, on_all_started: Callable[[], None]) -> None:
+        """Returns when every line has a result. Raises `Unavailable` when the backend is to blame."""
+        claim = self._claim
+        while True:
+            if (culprit := claim.blame.culprit) is not None:
+                claim.add(Result.unanswered(culprit, "line_failed", _CONVICTED))
+            if not (todo := self._todo()):
+                return
+            width = claim.blame.next_width(min(len(todo), self._lanes.width))
+            async with asyncio.TaskGroup() as group, self._lanes.turn:
+                if width is None:
+                    await self._start_in_company(group, todo)
+                    on_all_started()
+                else:
+                    await self._run_apart(group, todo[:width], width)
+            self.round_began = None
+
+    def excuse(self) -> None:
+        """Take back the charge for the round under way, which is not its lines' fault."""
+        if self.round_began is not None and self._before_charge and self._claim.blame.strikes:
+            self._claim.blame = self._before_charge
+
+    def _todo(self) -> list[int]:
+        """Sorted, so that prompts which begin alike meet in the prefix cache."""
+        todo = [line for line in range(len(self._lines)) if line not in self._claim.results]
+        return sorted(todo, key=lambda line: str(self._lines[line].body.get("messages")))
+
+    async def _start_in_company(self, group: asyncio.TaskGroup, lines: list[int]) -> None:
+        await self._charge(None, lines)
+        for line in lines:
+            await self._lanes.wait_for_lane()
+            self._lanes.start(group, self._answer(line))
+
+    async def _run_apart(self, group: asyncio.TaskGroup, lines: list[int], width: int) -> None:
+        """With the worker to themselves, so that no other shard's line can be the killer."""
+        await self._lanes.wait_until_empty()
+        await self._charge(width, lines)
+        await asyncio.wait([self._lanes.start(group, self._answer(line)) for line in lines])
+        if all(line in self._claim.results for line in lines):
+            self._claim.blame = self._claim.blame.widened(self._lanes.width)
+            await self._claim.save()  # before another shard's turn can kill us with the charge standing
+
+    async def _charge(self, width: int | None, lines: list[int]) -> None:
+        self._before_charge = self._claim.blame
+        self._claim.blame = self._claim.blame.charged(width, lines)
+        self.round_began = asyncio.get_running_loop().time()
+        await self._claim.save()
+
+    async def _answer(self, line: int) -> None:
+        try:
+            request = ENDPOINTS[self._order.endpoint].parse(self._lines[line].body)
+            reply = await self._service.prepare(request, Priority.BATCH, self._order.names)
+            self._claim.add(Result(line=line, status=200, body=await reply.whole()))
+        except InvalidRequest as error:
+            self._claim.add(Result(line=line, status=error.status, body=error.envelope()))
+        except Unavailable:
+            raise
+        except Exception as error:
+            # It may only have shared a step with the guilty line. A later round will tell.
+            log.warning("A line of %s failed, and will be tried again: %r", self._order.id, error)

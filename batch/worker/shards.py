@@ -1,0 +1,148 @@
+"""One shard message, from the claim to the sealed result or the hand-off."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from batch.depot import Depot
+from batch.messages import Advance, RunShard
+from batch.pipeline.ledger import Ledger, Line, Manifest, Order
+from batch.pipeline.shard_log import ShardLog
+from batch.pipeline.tally import is_sealed, read_progress
+from batch.worker import off_loop
+from batch.worker.claim import Claim, Lost
+from batch.worker.lanes import Lanes
+from batch.worker.rounds import Rounds
+from emberline.service import Service
+
+log = logging.getLogger(__name__)
+
+_SAVE_SECONDS = 5
+_SAVE_SECONDS_PER_SHARD = 3  # keeps a worker's calls a minute level, however many shards it holds
+_SOLE_SAVE_SECONDS = 0.5  # somebody is watching the progress bar
+_WRONG_MODEL_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Assignment:
+    ledger: Ledger
+    order: Order
+    manifest: Manifest
+    log: ShardLog
+
+
+class ShardRunner:
+    def __init__(self, depot: Depot, service: Service, stopping: asyncio.Event, *, sole: bool) -> None:
+        self._depot = depot
+        self._service = service
+        self._stopping = stopping
+        self._sole = sole
+        # A little more than the engine runs, so that it stays full while the next shard is fetched.
+        self._lanes = Lanes(math.ceil(depot.settings.max_running * 1.25))
+
+    async def handle(
+        self, message: RunShard, deadline: float, on_all_started: Callable[[], None]
+    ) -> float | None:
+        """None when the message is dealt with, else the seconds after which it should come again."""
+        work = await off_loop(self._look_up, message)
+        if work is None:
+            return None
+        if work.order.names.id != self._service.names.id:
+            log.warning("Leaving %s to a worker that serves %s", work.order.id, work.order.names.id)
+            return min(_WRONG_MODEL_SECONDS, self._depot.settings.lease_seconds)
+        await self._service.backend.wait_until_ready()  # first: a model that cannot load is no line's fault
+        if wait := await off_loop(self._read_unless_claimed, work.log):
+            return wait
+        lines = await off_loop(work.ledger.lines, work.manifest, message.shard)
+        if not work.log.last.ending:
+            with suppress(Lost):
+                await self._hold(work, lines, deadline, on_all_started)
+        if work.log.last.ending:
+            await off_loop(self._seal, work, lines)
+        elif wait := self._claim_left(work.log.last.claimed_until):
+            return wait
+        else:
+            await off_loop(self._depot.send, message)  # a fresh one, since receives are rationed
+        return None
+
+    def _look_up(self, message: RunShard) -> _Assignment | None:
+        ledger = Ledger(self._depot.store, message.batch_id)
+        if ledger.verdict():
+            return None  # whoever decided it closes the shards
+        order, manifest = ledger.order(), ledger.manifest()
+        if order is None or manifest is None or message.shard >= manifest.shards:
+            return None
+        if order.is_overdue(self._depot.now()):
+            self._depot.send(Advance(batch_id=order.id))
+            return None
+        return _Assignment(ledger, order, manifest, ShardLog(ledger, message.shard))
+
+    def _read_unless_claimed(self, shard_log: ShardLog) -> float:
+        """Returns what is left of another worker's claim."""
+        if wait := self._claim_left(shard_log.peek().claimed_until):
+            return wait
+        shard_log.catch_up()
+        return self._claim_left(shard_log.last.claimed_until)
+
+    def _claim_left(self, claimed_until: float) -> float:
+        return 0 if self._sole else max(0, claimed_until - self._depot.clock())
+
+    async def _hold(
+        self, work: _Assignment, lines: list[Line], deadline: float, on_all_started: Callable[[], None]
+    ) -> None:
+        claim = Claim(self._depot, work.log)
+        rounds = Rounds(self._service, self._lanes, claim, work.order, lines)
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + deadline - self._depot.clock()
+        halfway = (loop.time() + deadline) / 2
+        await claim.save()
+        try:
+            await self._run_saving(claim, asyncio.create_task(rounds.run(on_all_started)), deadline)
+        except Exception:
+            rounds.excuse()
+            await claim.release()  # raises Lost, if that was the matter
+            raise
+        if len(claim.results) == len(lines):
+            await claim.complete()
+            log.info("Finished shard %d of %s", work.log.shard, work.order.id)
+            return
+        # A round counts as outlasting the deadline only if it had a fair share of the time.
+        if self._stopping.is_set() or (rounds.round_began or 0) > halfway:
+            rounds.excuse()
+        await claim.release()
+
+    async def _run_saving(self, claim: Claim, rounds: asyncio.Task[None], deadline: float) -> None:
+        """Save now and then, until the rounds are over, the deadline comes or the worker stops."""
+        tasks = [rounds, asyncio.create_task(self._stopping.wait())]
+        self._lanes.shards_held += 1
+        try:
+            while (left := deadline - asyncio.get_running_loop().time()) > 0:
+                pause = min(left, self._save_interval())
+                done, _ = await asyncio.wait(tasks, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+                if done:
+                    break
+                if claim.needs_saving:
+                    await claim.save()
+        finally:
+            self._lanes.shards_held -= 1
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        if not rounds.cancelled():
+            rounds.result()
+
+    def _save_interval(self) -> float:
+        if self._sole:
+            return _SOLE_SAVE_SECONDS
+        spread = max(_SAVE_SECONDS, _SAVE_SECONDS_PER_SHARD * self._lanes.shards_held)
+        return min(spread, self._depot.settings.lease_seconds / 3)
+
+    def _seal(self, work: _Assignment, lines: list[Line]) -> None:
+        work.log.seal(lines)
+        shards = work.manifest.shards
+        # The last shard is the cheap test, which spares most shards the listing of all.
+        if is_sealed(work.ledger, shards - 1) and not read_progress(work.ledger).unsealed(shards):
+            self._depot.send(Advance(batch_id=work.order.id))

@@ -1,0 +1,82 @@
+"""Deals with one delivery, whether a poll or Lambda brought it."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+
+from batch.depot import Depot
+from batch.intake import set_aside, start_drop, start_job
+from batch.messages import Advance, Drop, FileJob, RequestJob, RunShard, parse_message
+from batch.pipeline.advance import advance
+from batch.queue import Delivery
+from batch.worker import off_loop
+from batch.worker.shards import ShardRunner
+from emberline.protocol.errors import InvalidRequest
+from emberline.service import Service
+
+log = logging.getLogger(__name__)
+
+_JOBS_AT_ONCE = 2
+_RETRY_SECONDS = 5
+
+
+class Worker:
+    """A `sole` worker knows that all others are dead: it ignores their claims."""
+
+    def __init__(self, depot: Depot, service: Service, *, sole: bool = False) -> None:
+        self.depot = depot
+        self.service = service
+        self.stopping = asyncio.Event()
+        self._shards = ShardRunner(depot, service, self.stopping, sole=sole)
+        self._job_seats = asyncio.Semaphore(_JOBS_AT_ONCE)
+
+    async def handle(
+        self, delivery: Delivery, deadline: float = math.inf, on_room: Callable[[], None] = lambda: None
+    ) -> bool:
+        """True if the message may be deleted. `on_room` is called once the worker could take another."""
+        keep_hidden = asyncio.create_task(self._keep_hidden(delivery))
+        try:
+            again_in = await self._act(delivery.body, deadline, on_room)
+        except Exception:
+            log.exception("A message failed, and will be tried again")
+            again_in = min(_RETRY_SECONDS, self.depot.settings.lease_seconds)
+        finally:
+            keep_hidden.cancel()
+        if again_in is not None:
+            await self._hide(delivery, math.ceil(again_in))
+        return again_in is None
+
+    async def _act(self, body: str, deadline: float, on_room: Callable[[], None]) -> float | None:
+        try:
+            message = parse_message(body)
+            if isinstance(message, RunShard):
+                return await self._shards.handle(message, deadline, on_room)
+            async with self._job_seats:
+                on_room()
+                await off_loop(self._do_job, message)
+        except InvalidRequest as error:
+            key = await off_loop(set_aside, self.depot, body, error)
+            log.warning("Set a message aside as %s: %s", key, error.code)
+        return None
+
+    def _do_job(self, message: Advance | RequestJob | FileJob | list[Drop]) -> None:
+        if isinstance(message, Advance):
+            advance(self.depot, message.batch_id)
+        elif isinstance(message, list):
+            for drop in message:
+                start_drop(self.depot, drop)
+        else:
+            start_job(self.depot, message)
+
+    async def _keep_hidden(self, delivery: Delivery) -> None:
+        lease = self.depot.settings.lease_seconds
+        while True:
+            await asyncio.sleep(lease * 0.6)
+            await self._hide(delivery, lease)
+
+    async def _hide(self, delivery: Delivery, seconds: int) -> None:
+        try:
+            await off_loop(delivery.queue.hide, delivery.receipt, seconds)
+        except Exception as error:  # it only costs a repeat, or a longer wait
+            log.warning("A message could not be hidden: %s", error)
