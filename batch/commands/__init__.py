@@ -1,0 +1,1 @@
+"""`emberline batch`: its commands, and what they share."""

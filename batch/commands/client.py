@@ -1,0 +1,46 @@
+"""What the commands need from a deployment, reached directly or over HTTP."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from batch.batches import Batches
+from batch.depot import Depot
+from batch.files import Files, content_key
+from batch.pipeline.advance import advance
+from batch.store import chunks_of, read_chunks
+from emberline.protocol.batches import Batch, BatchCreate
+from emberline.protocol.files import FileCreate
+
+
+class Client(Protocol):
+    """Calls with the same `key` start one batch between them."""
+
+    def upload(self, path: Path, name: str) -> str: ...
+    def download(self, file_id: str) -> Iterator[bytes]: ...
+    def create(self, request: BatchCreate, key: str) -> Batch: ...
+    def retry(self, batch_id: str, key: str) -> Batch: ...
+    def get(self, batch_id: str) -> Batch: ...
+    def listing(self) -> Iterator[Batch]: ...
+    def cancel(self, batch_id: str) -> Batch: ...
+    def results(self, batch_id: str) -> Iterator[bytes]: ...
+
+
+class DirectClient(Batches):
+    """Goes straight to the store and the queue."""
+
+    def __init__(self, depot: Depot, *, expiring: bool = True) -> None:
+        super().__init__(depot, expiring=expiring)
+        self._files = Files(depot)
+
+    def upload(self, path: Path, name: str) -> str:
+        with path.open("rb") as stream:
+            return self._files.create(FileCreate(filename=name, purpose="batch"), chunks_of(stream)).id
+
+    def download(self, file_id: str) -> Iterator[bytes]:
+        return read_chunks(self._depot.store, content_key(self._files.get(file_id).id))
+
+    def cancel(self, batch_id: str) -> Batch:
+        super().cancel(batch_id)
+        advance(self._depot, batch_id)  # there may be no worker to do it
+        return self.get(batch_id)

@@ -1,0 +1,83 @@
+"""A batch's results as the file that the user asked for."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from batch.commands.client import Client
+from batch.commands.staging import Staged
+from batch.formats.writing import write_table
+from batch.store import stream_of
+from emberline.protocol.batches import Batch
+from emberline.protocol.errors import ApiError
+
+Json = dict[str, Any]
+
+_RESULT_FIELDS = ["id", "custom_id", "response", "error"]
+_ANSWER_COLUMNS = ["response", "finish_reason", "error"]
+
+
+def finished_rows(client: Client, batch: Batch) -> Iterator[Json]:
+    if not batch.has_ended:
+        return _parse(client.results(batch.id))
+    return chain(*_result_files(client, batch))  # as files, which may be too large for any other route
+
+
+def write_results(path: Path, results: Iterable[Json]) -> None:
+    if path.suffix.lower() == ".jsonl":
+        write_table(path, _RESULT_FIELDS, results)
+        return
+    columns = ["custom_id", *_ANSWER_COLUMNS]
+    rows = (dict(zip(columns, [each["custom_id"], *_answer(each)], strict=True)) for each in results)
+    write_table(path, columns, rows)
+
+
+def write_beside_input(path: Path, staged: Staged, client: Client, batch: Batch) -> None:
+    pairs = _in_input_order(staged, *_result_files(client, batch))
+    if staged.is_openai:
+        write_results(path, (result for _, result in pairs))
+        return
+    added = [_unused_name(name, staged.columns) for name in _ANSWER_COLUMNS]
+    rows = (fields | dict(zip(added, _answer(result), strict=True)) for fields, result in pairs)
+    write_table(path, [*staged.columns, *added], rows)
+
+
+def _result_files(client: Client, batch: Batch) -> list[Iterator[Json]]:
+    files = batch.output_file_id, batch.error_file_id
+    return [_parse(client.download(file_id) if file_id else []) for file_id in files]
+
+
+def _parse(chunks: Iterable[bytes]) -> Iterator[Json]:
+    return map(json.loads, stream_of(chunks))
+
+
+def _in_input_order(
+    staged: Staged, output: Iterator[Json], errors: Iterator[Json]
+) -> Iterator[tuple[Json, Json]]:
+    success = next(output, None)
+    for custom_id, fields in staged.rows():
+        if success and success["custom_id"] == custom_id:
+            yield fields, success
+            success = next(output, None)
+        elif (failure := next(errors, None)) and failure["custom_id"] == custom_id:
+            yield fields, failure
+        else:
+            raise ApiError(f"The batch's files have no row for {custom_id!r}.")
+
+
+def _answer(result: Json) -> tuple[str | None, str | None, str | None]:
+    body = result["response"]["body"] if result["response"] else result
+    if body.get("error"):
+        return None, None, body["error"]["message"]
+    texts = [choice["message"]["content"] for choice in body["choices"]]
+    response = texts[0] if len(texts) == 1 else json.dumps(texts, ensure_ascii=False)
+    return response, body["choices"][0]["finish_reason"], None
+
+
+def _unused_name(name: str, columns: Iterable[str]) -> str:
+    """The user's own column of that name is kept."""
+    taken = {column.casefold() for column in columns}
+    candidates = chain([name], (f"{name}_{number}" for number in count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)

@@ -1,0 +1,48 @@
+"""Who may call."""
+
+import hmac
+import ipaddress
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from emberline.protocol.errors import ApiError, Forbidden, SetupError, Unauthorized
+from emberline.settings import Settings
+from handler.errors import error_response
+
+_OPEN_PATHS = frozenset({"/health", "/ready"})
+_ADVICE = "Set EMBERLINE_API_KEY, or EMBERLINE_ALLOW_ANONYMOUS=true to serve anyone who can reach it."
+
+
+class KeyCheck:
+    """Plain ASGI: it runs before any body is read, and hides no disconnect from the routes."""
+
+    def __init__(self, app: ASGIApp, settings: Settings, exposed: bool) -> None:
+        self._app = app
+        self._key = settings.api_key.get_secret_value().strip().encode() if settings.api_key else None
+        self._closed = exposed and not _may_be_exposed(settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> ApiError | None:
+        if self._closed:
+            return Forbidden(f"This server has no API key. {_ADVICE}", code="api_key_not_set")
+        if self._key is None or scope["path"] in _OPEN_PATHS:
+            return None
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            return Unauthorized("Send the API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+        if not hmac.compare_digest(key.strip().encode("latin-1"), self._key):
+            return Unauthorized("The API key is wrong.", code="invalid_api_key")
+        return None
+
+
+def check_listening(settings: Settings, address: str) -> None:
+    if not (ipaddress.ip_address(address).is_loopback or _may_be_exposed(settings)):
+        raise SetupError(f"Refusing to listen on {settings.host or address} with no API key. {_ADVICE}")
+
+
+def _may_be_exposed(settings: Settings) -> bool:
+    return settings.api_key is not None or settings.allow_anonymous

@@ -1,0 +1,46 @@
+"""Every failure, in OpenAI's envelope."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from emberline.protocol.errors import ApiError, InvalidRequest
+
+
+def error_response(error: ApiError) -> Response:
+    # json.dumps escapes whatever it quotes from the request, even text that is not valid Unicode.
+    return Response(json.dumps(error.envelope()), error.status, error.headers, "application/json")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    return error if isinstance(error, ApiError) else ApiError("The server failed. Its log has the cause.")
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(ApiError)
+    @app.exception_handler(Exception)
+    async def failed(request: Request, error: Exception) -> Response:
+        return error_response(as_api_error(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        return error_response(_explain(error.errors()[0], error.body))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        response = error_response(InvalidRequest(f"{error.detail}: {request.method} {request.url.path}"))
+        response.status_code = error.status_code
+        response.headers.update(error.headers or {})
+        return response
+
+
+def _explain(complaint: dict[str, Any], body: object) -> InvalidRequest:
+    if complaint["type"] == "json_invalid":
+        reason = f"{complaint['ctx']['error']} at character {complaint['loc'][-1]}"
+        return InvalidRequest(f"The body is not valid JSON: {reason}.", code="invalid_json")
+    if isinstance(body, bytes):
+        return InvalidRequest("Send the body with Content-Type: application/json.", code="invalid_json")
+    return InvalidRequest.from_validation([complaint | {"loc": complaint["loc"][1:]}])

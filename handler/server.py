@@ -1,0 +1,62 @@
+"""`emberline serve`: uvicorn, with the worker and the sweep on the same event loop."""
+
+import asyncio
+import logging
+import socket
+
+import uvicorn
+
+from batch.depot import Depot
+from batch.worker.polling import keep_sweeping, poll
+from batch.worker.worker import Worker
+from emberline.protocol.errors import SetupError
+from emberline.service import Service
+from emberline.settings import Settings
+from handler.app import create_app
+from handler.auth import check_listening
+
+log = logging.getLogger(__name__)
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, depot: Depot, *, with_worker: bool) -> None:
+        app = create_app(service, depot)
+        super().__init__(uvicorn.Config(app, lifespan="off", log_config=None, log_level="warning"))
+        self._worker = Worker(depot, service)
+        self._with_worker = with_worker
+        self._loops: list[asyncio.Task[None]] = []
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        worker = self._worker
+        worker.service.backend.start()
+        self._loops.append(asyncio.create_task(keep_sweeping(worker.depot, worker.stopping)))
+        if self._with_worker:
+            self._loops.append(asyncio.create_task(poll(worker)))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.stopping.set()  # shards are handed on while live calls finish
+        await asyncio.gather(super().shutdown(sockets), *self._loops)
+        self._worker.service.backend.close()
+
+
+def serve(settings: Settings, *, with_worker: bool) -> None:
+    with listen(settings) as listener:
+        server = Server(Service(settings), Depot.open(settings), with_worker=with_worker)
+        host, port = listener.getsockname()[:2]
+        log.info(
+            "Serving %s at http://%s:%d/v1", settings.names.id, f"[{host}]" if ":" in host else host, port
+        )
+        server.run([listener])
+
+
+def listen(settings: Settings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found)  # IPv4 first
+        check_listening(settings, str(address[0]))
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        raise SetupError(f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # tokens must not wait for an ACK
+    return listener
