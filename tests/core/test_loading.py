@@ -1,0 +1,99 @@
+import json
+import math
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from emberline.model import hardware
+from emberline.model.loading import load_model
+from emberline.protocol.errors import SetupError
+from emberline.settings import Settings
+from tests.support.models import Driver, save_tiny
+
+MIB = hardware.MIB
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_tiny(tmp_path, "llama", max_position_embeddings=100_000)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_the_generation_config_gives_defaults_and_every_end_token(folder):
+    edit(
+        Path(folder, "generation_config.json"),
+        eos_token_id=[7, 9],
+        do_sample=True,
+        temperature=0.6,
+        top_p=0.9,
+    )
+    model = load_model(Settings(model=folder))
+    assert (model.end_tokens, model.temperature, model.top_p) == ({2, 7, 9}, 0.6, 0.9)
+
+
+def test_the_context_shrinks_to_what_the_pool_holds(folder):
+    bytes_per_token = 2 * 2 * 2 * 8 * 4
+    model = load_model(Settings(model=folder, kv_cache_mb=1, dtype="float32"))
+    assert model.context_length == model.limits.tokens == MIB // bytes_per_token
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrow_dtypes_run(folder, dtype):
+    model = load_model(Settings(model=folder, dtype=dtype, kv_cache_mb=1))
+    driver = Driver(model.runner, model.limits)
+    _, logprobs = driver.finish(driver.add([5] * 20, 4))
+    assert [math.isfinite(each) for each in logprobs] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"model": "./no-such-folder"}, "does not exist"),
+        ({"device": "abacus"}, "'abacus' cannot be used"),
+        ({"context_length": 200_000}, "more than the model's 100000"),
+        ({"context_length": 50_000, "kv_cache_mb": 1}, "too few"),
+    ],
+)
+def test_impossible_settings_are_named(folder, settings, reason):
+    with pytest.raises(SetupError, match=reason):
+        load_model(Settings(**{"model": folder} | settings))
+
+
+def test_a_models_own_code_runs_only_when_trusted(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    Path(folder, "own.py").write_text(
+        "from pathlib import Path\n"
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"Path({str(tmp_path / 'ran')!r}).touch()\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit(Path(folder, "config.json"), model_type="own", auto_map=auto_map)
+    with pytest.raises(SetupError, match="--trust-remote-code"):
+        load_model(Settings(model=folder))
+    assert not (tmp_path / "ran").exists()
+    assert not load_model(Settings(model=folder, trust_remote_code=True)).runner.shares_prefixes
+    assert (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((8, 6), torch.bfloat16)])
+def test_the_dtype_suits_the_card(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert hardware.choose_dtype("auto", torch.device("cuda")) == dtype
+    assert hardware.choose_dtype("auto", torch.device("cpu")) == torch.float32
+
+
+def test_free_memory_respects_cgroup_and_lambda_limits(tmp_path, monkeypatch):
+    used = psutil.Process().memory_info().rss
+    (tmp_path / "memory.max").write_text("max\n")
+    assert hardware.free_host_bytes(tmp_path) > 400 * MIB
+    (tmp_path / "memory.max").write_text(f"{used + 300 * MIB}\n")
+    assert hardware.free_host_bytes(tmp_path) == pytest.approx(300 * MIB, abs=20 * MIB)
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", str(used // MIB + 100))
+    assert hardware.free_host_bytes(tmp_path) == pytest.approx(100 * MIB, abs=20 * MIB)

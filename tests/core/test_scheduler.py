@@ -1,0 +1,212 @@
+"""The scheduler and the block pool, under a runner that checks every slot that it reads."""
+
+import math
+import zlib
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from emberline.engine.loop import Engine, Token
+from emberline.engine.runner import Draw
+from emberline.engine.scheduler import Limits
+from emberline.engine.sequence import Sampling, Sequence
+from emberline.protocol.errors import ApiError
+from emberline.protocol.events import Priority
+
+LIVE, BATCH = Priority
+BLOCK = 4
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(tokens)) % 3
+
+
+class CheckingRunner:
+    """A slot holds the tokens that led up to it, so a wrong, stale or unwritten block shows at once."""
+
+    shares_prefixes = True
+
+    def __init__(self):
+        self.slots, self.steps, self.misreads, self.failures = {}, [], [], 0
+
+    def run(self, chunks):
+        if self.failures:
+            self.failures -= 1
+            raise RuntimeError("out of luck")
+        self.steps.append(chunks)
+        for chunk in chunks:
+            for at in range(chunk.start, chunk.end):
+                self.slots[slot(chunk.sequence, at)] = chunk.sequence.tokens[: at + 1]
+        for chunk in chunks:
+            tokens = chunk.sequence.tokens
+            if any(self.slots.get(slot(chunk.sequence, at)) != tokens[: at + 1] for at in range(chunk.end)):
+                self.misreads.append(chunk)
+        return [Draw(next_token(chunk.sequence.tokens), 0.0) for chunk in chunks if chunk.catches_up]
+
+    def forget(self, sequence):
+        pass
+
+
+def slot(sequence, at):
+    return sequence.blocks[at // BLOCK], at % BLOCK
+
+
+class Bench:
+    def __init__(self, blocks=64, step_tokens=64, max_running=8, patience=256):
+        self.runner = CheckingRunner()
+        self.limits = Limits(blocks, step_tokens, max_running, BLOCK, patience)
+        self.engine = Engine(self.runner, self.limits)
+        self.pool = self.engine.scheduler.pool
+        self.heard = {}
+
+    def add(self, prompt, max_tokens=4, priority=LIVE):
+        sequence = Sequence(prompt, Sampling(max_tokens), priority=priority)
+        self.heard[sequence] = []
+        self.engine.submit([sequence], self.heard[sequence].append)
+        return sequence
+
+    def step(self):
+        self.engine.step()
+        held = Counter(block for sequence in self.heard for block in sequence.blocks)
+        assert self.pool.free == self.pool.size - len(held)
+        assert sum(bool(sequence.blocks) for sequence in self.heard) <= self.limits.max_running
+        assert not self.runner.misreads
+        for chunks in self.runner.steps[-1:]:
+            assert sum(chunk.end - chunk.start for chunk in chunks) <= self.limits.step_tokens
+
+    def drain(self):
+        for _ in range(5000):
+            self.step()
+            if not self.engine.scheduler:
+                return
+        pytest.fail("some sequence never ended")
+
+    @property
+    def tokens_computed(self):
+        return sum(chunk.end - chunk.start for chunks in self.runner.steps for chunk in chunks)
+
+
+prompts = st.builds(
+    lambda stem, length, tail: [stem] * length + tail,
+    st.integers(0, 1),
+    st.integers(1, 16),
+    st.lists(st.integers(0, 2), max_size=4),
+)
+actions = st.one_of(
+    st.tuples(st.just("add"), prompts, st.integers(1, 12), st.sampled_from(Priority)),
+    st.tuples(st.just("add"), prompts, st.integers(1, 12), st.sampled_from(Priority)),
+    st.tuples(st.just("step"), st.integers(1, 4)),
+    st.tuples(st.just("cancel"), st.integers(0, 99)),
+    st.tuples(st.just("fail")),
+)
+shapes = st.tuples(st.integers(8, 24), st.integers(1, 40), st.integers(1, 6), st.integers(1, 20))
+
+
+@settings(max_examples=300)
+@given(shapes, st.lists(actions, min_size=8, max_size=50))
+def test_every_sequence_ends_with_its_own_tokens_and_every_block_returns(shape, schedule):
+    bench, cancelled = Bench(*shape), set()
+    for action in schedule:
+        match action:
+            case ("add", *request):
+                bench.add(*request)
+            case ("step", count):
+                for _ in range(count):
+                    bench.step()
+            case ("cancel", which) if bench.heard:
+                cancelled.add(victim := list(bench.heard)[which % len(bench.heard)])
+                bench.engine.cancel(victim)
+            case ("fail",):
+                bench.runner.failures = 1
+                bench.step()
+                bench.runner.failures = 0
+    bench.drain()
+
+    assert bench.pool.free == bench.pool.size
+    for sequence, heard in bench.heard.items():
+        tokens = sequence.tokens[: sequence.prompt_length]
+        for token in (each for each in heard if isinstance(each, Token)):
+            assert token.id == next_token(tokens)
+            tokens.append(token.id)
+        if sequence not in cancelled and not isinstance(heard[-1], ApiError):
+            assert (len(heard), heard[-1].finish_reason) == (sequence.sampling.max_tokens, "length")
+
+
+@settings(max_examples=60)
+@given(shapes, prompts, st.sampled_from(Priority))
+def test_an_endless_run_of_live_calls_starves_nobody(shape, prompt, priority):
+    bench = Bench(*shape)
+    bench.add([2] * 9)
+    watched = bench.add(prompt, 12, priority)
+    for _ in range(1500):
+        for _ in range(8 - len(bench.engine.scheduler)):
+            bench.add([2] * 9)
+        bench.engine.step()
+        if watched.finish_reason:
+            break
+    assert watched.finish_reason == "length"
+
+
+def test_a_live_call_takes_a_batch_lines_seat_at_once():
+    bench = Bench(max_running=2)
+    lines = [bench.add([n] * 5, 20, BATCH) for n in range(3)]
+    bench.step()
+    call = bench.add([9] * 5)
+    bench.step()
+    assert [len(bench.heard[each]) for each in [call, *lines]] == [1, 2, 1, 0]
+
+
+def test_prompts_that_arrive_together_compute_their_prefix_once():
+    bench = Bench(step_tokens=16)
+    sequences = [bench.add([7] * 40 + [n], max_tokens=1) for n in range(5)]
+    bench.drain()
+    assert bench.tokens_computed == 40 + 5
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 40, 40, 40, 40]
+
+
+def test_a_long_prompt_is_chunked_around_those_who_are_decoding():
+    bench = Bench(step_tokens=8)
+    talker = bench.add([1], max_tokens=30)
+    reader = bench.add([2] * 70)
+    for _ in range(10):
+        bench.step()
+    assert (len(bench.heard[talker]), len(bench.heard[reader])) == (10, 1)
+
+
+def test_the_least_recently_used_prefix_makes_room():
+    bench = Bench(blocks=7)
+    for stem in (1, 2, 1, 3):
+        bench.add([stem] * 9, max_tokens=1)
+        bench.drain()
+    bench.add([4] * 9, max_tokens=1)
+    bench.drain()
+    found = [len(bench.pool.find_prefix(Sequence([stem] * 9, Sampling(1)))) for stem in (1, 2, 3, 4)]
+    assert found == [2, 0, 2, 2]
+
+
+def test_a_failed_step_fails_only_its_own_requests():
+    bench = Bench(max_running=1)
+    first, second = bench.add([1] * 9), bench.add([1] * 9)
+    bench.runner.failures = 1
+    bench.drain()
+    assert "out of luck" in bench.heard[first][0].message
+    assert (second.finish_reason, second.cached_tokens) == ("length", 0)
+
+
+def test_an_engine_whose_model_fails_on_anything_gives_up():
+    bench = Bench()
+    bench.add([1])
+    bench.runner.failures = 2
+    with pytest.raises(RuntimeError, match="out of luck"):
+        bench.engine.run()
+
+
+def test_logits_that_are_not_numbers_fail_their_request():
+    bench = Bench()
+    bench.runner.run = lambda chunks: [Draw(0, math.nan), Draw(1, -1.0)]
+    broken, sound = bench.add([1], max_tokens=1), bench.add([2], max_tokens=1)
+    bench.drain()
+    assert "not a number" in bench.heard[broken][0].message
+    assert sound.output == [1]

@@ -1,0 +1,107 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import LlamaTokenizer
+
+from emberline.protocol.errors import InvalidRequest
+from emberline.protocol.messages import Message
+from emberline.text.choice import ChoiceText
+from emberline.text.prompt import ChatFormat
+from emberline.text.stops import StopFilter
+from tests.support.scripted import smol_tokenizer
+
+CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+TOOL_TURNS = [
+    {"role": "user", "content": "Weather?"},
+    {"role": "assistant", "content": None, "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "call_1", "content": "Sleet"},
+]
+
+
+def sentencepiece(template=None):
+    """Llama 2's kind: it adds a BOS, marks spaces on words, and falls back to bytes."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁Good", "▁day"]
+    tokenizer = LlamaTokenizer(
+        vocab={piece: n for n, piece in enumerate(pieces)}, merges=[], add_bos_token=True
+    )
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def encode(tokenizer, messages):
+    return ChatFormat(tokenizer).encode([Message.parse(message) for message in messages])
+
+
+def spell(tokenizer, prompt, tokens):
+    text = ChoiceText(0, ChatFormat(tokenizer).decode, prompt, [])
+    return [
+        text.push(token, "length" if n == len(tokens) else None).text for n, token in enumerate(tokens, 1)
+    ]
+
+
+def test_a_sentencepiece_word_keeps_its_space():
+    tokenizer = sentencepiece()
+    good, day = tokenizer.convert_tokens_to_ids(["▁Good", "▁day"])
+    assert spell(tokenizer, [1, good], [day, 1, day]) == [" day", "", " day"]
+
+
+def test_a_broken_byte_does_not_repeat_the_character_before_it():
+    tokenizer = sentencepiece()
+    tokens = [byte + 3 for byte in "€".encode() + b"\xf0"]
+    assert spell(tokenizer, [1], tokens) == ["", "", "€", "\ufffd"]
+
+
+@given(st.text(max_size=30), st.text(min_size=1, max_size=30))
+def test_deltas_join_to_the_text_that_was_encoded(prompt, reply):
+    tokenizer = smol_tokenizer()
+    tokens = tokenizer.encode(reply)
+    expected = tokenizer.decode(tokens, skip_special_tokens=True)
+    assert "".join(spell(tokenizer, tokenizer.encode(prompt), tokens)) == expected
+
+
+@given(st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
+def test_the_cut_does_not_depend_on_how_the_text_is_split(pieces, stops):
+    text, stop_filter, passed = "".join(pieces), StopFilter(stops), ""
+    for piece in pieces:
+        passed += "" if stop_filter.stopped else stop_filter.push(piece)
+    ends = (end for end in range(len(text) + 1) if text[:end].endswith(tuple(stops)))
+    if (end := next(ends, None)) is not None:
+        text = text[: end - max(len(stop) for stop in stops if text[:end].endswith(stop))]
+    assert passed + stop_filter.flush() == text
+
+
+@pytest.mark.parametrize(
+    "template", [None, "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"]
+)
+def test_there_is_one_bos(template):
+    ids = encode(sentencepiece(template), [{"role": "user", "content": "hi"}])
+    assert (ids[0], ids.count(1)) == (1, 1)
+
+
+def test_a_model_without_a_template_gets_a_transcript():
+    tokenizer = sentencepiece()
+    ids = encode(tokenizer, [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hi"}])
+    assert tokenizer.decode(ids[1:]).strip() == "System: Be kind.\nUser: Hi\nAssistant:"
+    assert "\nUser:" in ChatFormat(tokenizer).stops
+
+
+def test_a_template_that_knows_tools_gets_them_as_objects():
+    tokenizer = sentencepiece(
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.name }}:{{ c.function.arguments.city }}"
+        "{% endfor %}{% endfor %}"
+    )
+    assert (
+        tokenizer.decode(encode(tokenizer, TOOL_TURNS)) == "[user]Weather?[assistant]weather:Oslo[tool]Sleet"
+    )
+
+
+def test_a_template_that_knows_no_tools_still_gets_the_call_and_its_result():
+    prompt = smol_tokenizer().decode(encode(smol_tokenizer(), TOOL_TURNS))
+    assert 'weather({"city": "Oslo"})' in prompt
+    assert "Sleet" in prompt
+
+
+def test_a_templates_refusal_is_the_callers_fault():
+    with pytest.raises(InvalidRequest, match="roles must alternate"):
+        encode(sentencepiece("{{ raise_exception('roles must alternate') }}"), TOOL_TURNS)

@@ -1,0 +1,74 @@
+"""Real models, tiny random ones, and what stock transformers makes of them."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from emberline.engine.loop import Engine
+from emberline.engine.sequence import Sampling, Sequence
+from tests.support.scripted import smol_tokenizer
+
+VOCABULARY = 211
+TINY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def save_tiny(folder, model_type, base=TINY, **config):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **base | config))
+    with torch.no_grad():
+        for weight in model.parameters():
+            # Far from their initial values, so that attention is sharp and norms and biases matter.
+            weight += torch.randn_like(weight) * 0.15
+    model.save_pretrained(folder)
+    smol_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def stock_greedy(model, prompt, count):
+    """The tokens of `generate()`, and their logprobs."""
+    ids = torch.tensor([prompt], device=model.device)
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=count,
+        eos_token_id=None,
+        pad_token_id=0,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens = output.sequences[0, len(prompt) :].tolist()
+    rows = [logits[0].float().log_softmax(-1) for logits in output.logits]
+    return tokens, [row[token].item() for row, token in zip(rows, tokens, strict=True)]
+
+
+class Driver:
+    """Steps an engine on the calling thread."""
+
+    def __init__(self, runner, limits):
+        self.engine = Engine(runner, limits)
+        self.heard = {}
+
+    def add(self, prompt, count, choice=0, priority=0, **sampling):
+        sequence = Sequence(prompt, Sampling(count, **sampling), choice, priority)
+        self.heard[sequence] = []
+        self.engine.submit([sequence], self.heard[sequence].append)
+        return sequence
+
+    def finish(self, sequence):
+        """Run everything to its end. Returns one sequence's tokens and logprobs."""
+        self.engine.step()
+        while self.engine.scheduler:
+            self.engine.step()
+        heard = self.heard[sequence]
+        return [token.id for token in heard], [token.logprob for token in heard]

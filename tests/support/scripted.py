@@ -1,0 +1,96 @@
+"""Stand-ins for a model. The engine, the text handling and the server around them are real."""
+
+import asyncio
+import functools
+
+from emberline.backends.builtin import BuiltinBackend
+from emberline.engine.loaded import LoadedModel
+from emberline.engine.runner import Draw
+from emberline.engine.scheduler import Limits
+from emberline.protocol.events import Delta, Usage
+from tests.support.processes import SMOL
+
+END = 2  # SmolLM2's <|im_end|>
+
+
+@functools.cache
+def smol_tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOL)
+
+
+class ScriptedRunner:
+    """Says `script` and then ends. Each step first calls `on_step`."""
+
+    shares_prefixes = True
+
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.script = []
+        self.sequences = []
+        self.on_step = lambda chunks: None
+
+    def say(self, *pieces):
+        """Each piece is a token id, or text that makes exactly one token."""
+        self.script = [piece if isinstance(piece, int) else one_token(piece) for piece in pieces]
+
+    def run(self, chunks):
+        if chunks[0].sequence.tokens == [0]:
+            return [Draw(0, 0.0)]  # the engine's probe
+        self.sequences += [chunk.sequence for chunk in chunks if chunk.sequence not in self.sequences]
+        self.on_step(chunks)
+        script = [*self.script, END]
+        return [Draw(script[chunk.sequence.output_length], 0.0) for chunk in chunks if chunk.catches_up]
+
+    def forget(self, sequence):
+        pass
+
+    @property
+    def prompt(self):
+        last = self.sequences[-1]
+        return last.tokens[: last.prompt_length]
+
+
+def one_token(text):
+    [token] = smol_tokenizer().encode(text)
+    return token
+
+
+def scripted_backend(settings, runner, **model):
+    defaults = {
+        "limits": Limits(blocks=256, step_tokens=256, max_running=settings.max_running),
+        "tokenizer": smol_tokenizer(),
+        "context_length": 512,
+        "vocabulary_size": 49152,
+        "end_tokens": frozenset([END]),
+    }
+    return BuiltinBackend(settings, lambda _: LoadedModel(runner, **defaults | model))
+
+
+class EchoBackend:
+    """Replies at once with the last message, after awaiting `before_reply` with it."""
+
+    is_ready = True
+
+    def __init__(self, before_reply=None):
+        self.before_reply = before_reply or (lambda text: asyncio.sleep(0))
+
+    def start(self):
+        pass
+
+    def close(self):
+        pass
+
+    async def wait_until_ready(self):
+        pass
+
+    async def prepare(self, request, priority):
+        return self._events(request.messages[-1].content)
+
+    async def _events(self, text):
+        await self.before_reply(text)
+        yield Delta(0, text, "stop")
+        yield Usage(prompt_tokens=len(text), completion_tokens=2, cached_tokens=1)
