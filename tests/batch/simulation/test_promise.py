@@ -1,0 +1,155 @@
+"""The promise, under seeded schedules of faults."""
+
+import logging
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from batch.batches import Batches
+from batch.files import content_key
+from tests.batch.simulation.world import GUILTY, Schedule, World
+from tests.support.batches import parse_rows, reply_text
+from tests.support.memory import MemoryStore
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def simulate(schedule, store=None):
+    world = World(schedule, store)
+    try:
+        check_promise(world, world.run())
+    except AssertionError as error:
+        error.add_note(str(schedule))
+        raise
+    return world
+
+
+def check_promise(world, batch_id):
+    [batch] = Batches(world.observer).listing()
+    assert batch.id == batch_id
+    files = [
+        world.store.read(content_key(each)) if each else b""
+        for each in (batch.output_file_id, batch.error_file_id)
+    ]
+    output, errors = map(parse_rows, files)
+    good, bad = ([int(row["custom_id"].removeprefix("id-")) for row in rows] for rows in (output, errors))
+
+    assert sorted(good + bad) == list(range(len(world.texts)))
+    assert (good, bad) == (sorted(good), sorted(bad))
+    assert [reply_text(row) for row in output] == [world.texts[n] for n in good]
+    assert batch.request_counts.model_dump() == {
+        "total": len(world.texts),
+        "completed": len(good),
+        "failed": len(bad),
+    }
+    assert batch.usage.input_tokens == sum(len(world.texts[n]) for n in good)
+    assert batch.usage.output_tokens == 2 * len(good)
+
+    assert (batch.status == "cancelled") == world.cancel_accepted
+    assert batch.status in ("completed", "cancelled") or world.skipped
+    for n, row in zip(bad, errors, strict=True):
+        if row["response"]:
+            assert (world.texts[n], row["response"]["status_code"]) == ("invalid", 400)
+        elif row["error"]["code"] == "line_failed":
+            assert world.texts[n] in GUILTY, "an innocent line was blamed"
+        else:
+            assert row["error"]["code"] == f"batch_{batch.status}" != "batch_completed"
+
+    # What a user has once been shown is never taken back.
+    assert world.rows_seen <= set(b"".join(files).splitlines())
+    done = [each.request_counts.completed for each in world.statuses]
+    assert done == sorted(done)
+    assert all(each == batch for each in world.statuses if each.has_ended)
+
+
+def random_schedule(seed):
+    rng = random.Random(seed)
+    lines, under_lambda = rng.choice([1, 20, 33, 70, 100]), rng.random() < 0.3
+    kinds = ["invalid", "kills", "breaks", *["hangs"] * 2 * under_lambda]
+
+    def sometimes(value, chance=0.5):
+        return value if rng.random() < chance else None
+
+    return Schedule(
+        seed=seed,
+        lines=lines,
+        workers=rng.randint(1, 3),
+        odd_lines={rng.randrange(lines): rng.choice(kinds) for _ in range(rng.choice([0, 0, 1, 3]))},
+        shared_queue=under_lambda or rng.random() < 0.5,
+        under_lambda=under_lambda,
+        crash=sometimes(0.005) or 0,
+        pause=sometimes(0.005) or 0,
+        error=sometimes(0.01) or 0,
+        bad_message=sometimes(0.2) or 0,
+        outage=sometimes(0.02, 0.2) or 0,
+        cancel_within=sometimes(rng.choice([0, 0, 2, 30, 999]), 0.25),
+        expire_within=sometimes(rng.choice([0, 0, 2, 30, 999]), 0.25),
+        terminate_within=sometimes(rng.randrange(lines), 0.3),
+    )
+
+
+def explore(seeds):
+    seen = Counter()
+    for seed in seeds:
+        world = simulate(random_schedule(seed))
+        seen += world.faults + Counter([world.statuses[-1].status])
+    print(dict(seen))
+    # The schedules are only worth something if each kind of trouble really occurs.
+    assert seen.keys() == {
+        *("crash", "pause past the lease", "deadline", "backend outage", "412 from its own write"),
+        *("5xx before the call took effect", "5xx after the call took effect"),
+        *("lost message", "duplicate message", "late message", "cancel came too late"),
+        *("completed", "cancelled", "expired"),
+    }
+
+
+def test_the_promise_holds_under_random_faults():
+    explore(range(400))
+
+
+@pytest.mark.slow
+def test_the_promise_holds_under_many_more_random_faults():
+    explore(range(400, 3000))
+
+
+@pytest.mark.parametrize("ending", [{}, {"cancel_within": 10}, {"expire_within": 10}], ids=str)
+def test_the_promise_holds_after_a_crash_before_and_after_every_call(ending):
+    calm = Schedule(lines=36, workers=1, odd_lines={3: "invalid"}, **ending)
+    moments = next(simulate(calm).moments)
+    assert moments > 150
+    for moment in range(moments):
+        simulate(replace(calm, crash_at=moment))
+
+
+def test_the_promise_breaks_without_the_conditional_write():
+    class Unconditional(MemoryStore):
+        def create(self, key, data):
+            self.write(key, data)
+            return True
+
+    def explore_without():
+        for seed in range(400):
+            simulate(random_schedule(seed), Unconditional())
+
+    with pytest.raises(AssertionError):
+        explore_without()
+
+
+def test_without_faults_no_line_is_generated_twice():
+    world = simulate(Schedule(lines=400, workers=3, terminate_within=None))
+    assert set(world.generated.values()) == {1}
+
+
+@pytest.mark.parametrize("kind", GUILTY)
+def test_a_guilty_line_fails_alone(kind):
+    world = simulate(
+        Schedule(lines=100, workers=1, odd_lines={40: kind}, shared_queue=True, under_lambda=kind == "hangs")
+    )
+    assert world.statuses[-1].request_counts.model_dump() == {"total": 100, "completed": 99, "failed": 1}

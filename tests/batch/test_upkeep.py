@@ -1,0 +1,157 @@
+"""Expiry, retention, lost messages and limits, on a clock that the test moves."""
+
+from dataclasses import replace
+
+import pytest
+
+from batch.batches import Batches
+from batch.depot import DAY
+from batch.files import Files
+from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES
+from batch.pipeline.sweep import sweep
+from emberline.protocol.batches import BatchCreate
+from emberline.protocol.errors import InvalidRequest, NotFound
+from emberline.protocol.files import FileCreate
+from tests.support.batches import CHAT, jsonl, line, numbered, parse_rows
+from tests.support.memory import drain, memory_depot
+from tests.support.serving import settings_for
+
+
+@pytest.fixture
+def depot():
+    return memory_depot()
+
+
+def submit(depot, lines):
+    file = Files(depot).create(FileCreate(filename="a", purpose="batch"), [jsonl(lines)])
+    return Batches(depot).create(BatchCreate(input_file_id=file.id, endpoint=CHAT), retries=0)
+
+
+def status(depot, batch):
+    return Batches(depot).get(batch.id)
+
+
+def sweep_for(depot, minutes):
+    for _ in range(minutes):
+        depot.clock.now += 60
+        sweep(depot)
+
+
+@pytest.mark.parametrize("messages_handled", [0, 2])
+def test_the_sweep_alone_ends_an_expired_batch(depot, messages_handled):
+    batch = submit(depot, numbered(100))
+    drain(depot, most=messages_handled)
+    depot.clock.now += DAY
+    sweep(depot)
+    ended, finished = status(depot, batch), 32 if messages_handled else 0
+    assert (ended.status, ended.request_counts.completed, ended.expired_at) == (
+        "expired",
+        finished,
+        batch.expires_at,
+    )
+    never_run = parse_rows(b"".join(Batches(depot).results(batch.id)))[finished:]
+    assert [row["error"]["code"] for row in never_run] == ["batch_expired"] * (100 - finished)
+
+
+@pytest.mark.parametrize("messages_handled", [0, 1, 3, 5])
+def test_the_sweep_makes_up_for_lost_messages(depot, messages_handled):
+    batch = submit(depot, numbered(100))
+    drain(depot, most=messages_handled)
+    depot.jobs.messages, depot.work.messages = [], []
+    assert not status(depot, batch).has_ended
+    sweep_for(depot, minutes=3)
+    drain(depot)
+    assert status(depot, batch).request_counts.completed == 100
+
+
+def test_a_long_backlog_is_not_flooded(depot):
+    submit(depot, numbered(20_000))
+    drain(depot, depot.jobs)
+    shards = depot.work.depth()
+    sweep_for(depot, minutes=120)
+    assert shards > 40
+    assert shards < depot.work.depth() <= shards + 20
+
+
+def test_deleting_the_input_does_not_harm_its_open_batch(depot):
+    batch = submit(depot, numbered(3))
+    Files(depot).delete(batch.input_file_id)
+    sweep_for(depot, minutes=30)
+    drain(depot)
+    assert status(depot, batch).request_counts.completed == 3
+    sweep(depot)
+    assert not any(batch.input_file_id in key for key in depot.store.objects)
+
+
+def test_past_retention_nothing_is_left_and_a_late_message_does_nothing(depot):
+    batch = submit(depot, numbered(40))
+    drain(depot, depot.jobs)
+    late = [message.body for message in depot.work.messages]
+    drain(depot)
+    depot.clock.now += 29 * DAY
+    sweep(depot)
+    assert len(parse_rows(b"".join(Batches(depot).results(batch.id)))) == 40
+    assert not list(depot.store.keys("work/"))
+    depot.clock.now += DAY
+    sweep(depot)
+    depot.work.send(late)
+    drain(depot)
+    assert (depot.store.objects, depot.work.depth()) == ({}, 0)
+    with pytest.raises(NotFound):
+        status(depot, batch)
+
+
+def test_a_worker_for_another_model_leaves_the_shards_alone(depot):
+    batch = submit(depot, numbered(3))
+    drain(replace(depot, settings=settings_for(model="other/model")))
+    assert (status(depot, batch).status, status(depot, batch).request_counts.completed) == ("in_progress", 0)
+    depot.clock.now += 60
+    drain(depot)
+    assert status(depot, batch).request_counts.completed == 3
+
+
+def test_a_status_poll_reads_no_results(depot, monkeypatch):
+    batch = submit(depot, numbered(100))
+    drain(depot, most=3)
+    for key in [key for key in depot.store.keys("work/") if "/tally/" not in key]:
+        del depot.store.objects[key]
+    assert status(depot, batch).request_counts.completed == 64
+
+
+def test_a_file_that_no_planner_survives_still_ends(depot, monkeypatch):
+    monkeypatch.setattr("batch.pipeline.plan.read_jsonl", lambda stream: 1 / 0)
+    batch = submit(depot, numbered(1))
+    depot.clock.now += DAY
+    sweep_for(depot, minutes=11)
+    assert status(depot, batch).errors.data[0].code == "unreadable_file"
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else 0
+
+
+@pytest.mark.parametrize(
+    ("lines", "code"),
+    [
+        (lambda: numbered(50), None),
+        (lambda: numbered(51), "too_many_lines"),
+        (lambda: [line("a", "x" * (MAX_LINE_BYTES - 200))], None),
+        (lambda: [line("a", "x" * MAX_LINE_BYTES)], "line_too_long"),
+        (lambda: [line("a", "x", extra=nested(MAX_DEPTH - 2))], None),
+        (lambda: [line("a", "x", extra=nested(MAX_DEPTH - 1))], "nested_too_deep"),
+        (lambda: [line("a" * 513, "x")], "invalid_value"),
+    ],
+)
+def test_limits_hold_just_under_and_just_over(depot, monkeypatch, lines, code):
+    monkeypatch.setattr("batch.pipeline.checks.MAX_LINES", 50)
+    batch = submit(depot, lines())
+    drain(depot)
+    batch = status(depot, batch)
+    assert (batch.errors.data[0].code if code else batch.status) == (code or "completed")
+
+
+def test_too_large_a_file_is_not_kept(depot, monkeypatch):
+    monkeypatch.setattr("batch.files.MAX_FILE_BYTES", 100)
+    with pytest.raises(InvalidRequest, match="limit of 100 bytes"):
+        submit(depot, numbered(2))
+    assert not list(depot.store.keys("contents/"))
