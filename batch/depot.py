@@ -26,7 +26,7 @@ class Depot:
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
-        store = open_store(settings.store)
+        store = open_store(settings.store, settings.link_endpoint)
         if not settings.queue_url:
             folder = Path(store.url) / "queues"
             return cls(settings, store, SqliteQueue(folder / "jobs.db"), SqliteQueue(folder / "work.db"))
@@ -50,9 +50,9 @@ class Depot:
             queue.send([message.model_dump_json() for message in messages])
 
 
-def open_store(location: str) -> Store:
+def open_store(location: str, link_endpoint: str | None = None) -> Store:
     if not location.startswith("s3://"):
         return FolderStore(Path(location).expanduser())
     from batch.store.s3 import S3Store
 
-    return S3Store(location)
+    return S3Store(location, link_endpoint)

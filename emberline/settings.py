@@ -20,7 +20,7 @@ class Settings(BaseSettings):
     )
 
     model: str = Field("HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
-    """A Hugging Face model id, or a folder."""
+    """A Hugging Face model id, a folder, or s3://bucket/prefix."""
     model_name: str | None = None
     """The id that clients see. By default the hub id, or the folder's name."""
     model_aliases: Annotated[tuple[str, ...], NoDecode] = ()
@@ -50,12 +50,27 @@ class Settings(BaseSettings):
     default_top_p: float | None = Field(None, ge=0, le=1)
     """For requests that give none. By default the model's own, else 1."""
 
+    upstream_url: str | None = Field(None, pattern="^https?://[^/]")
+    """An OpenAI-compatible server that answers in place of the built-in engine."""
+    upstream_api_key: SecretStr | None = None
+    """That server's key."""
+    upstream_model: str | None = None
+    """That server's name for the model. By default the same as ours."""
+    gpu_function: str | None = None
+    """A Lambda function that answers in place of the built-in engine."""
+    wake_seconds: int = Field(60, ge=0)
+    """How long a live call waits for that server or function before it gets a 503."""
+    cpu_fallback: bool = False
+    """Answer from this machine while the GPU function wakes, if the model fits."""
+
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on."""
     api_key: SecretStr | None = None
     """The bearer key that every API route needs."""
+    api_key_secret: str | None = None
+    """A Secrets Manager secret that holds the key."""
     allow_anonymous: bool = False
     """Serve with no key beyond loopback, or under Lambda."""
 
@@ -65,6 +80,8 @@ class Settings(BaseSettings):
     """The SQS queue. By default the queue is a SQLite file in the store's folder."""
     work_queue_url: str | None = None
     """A second SQS queue, for the messages that need the model."""
+    link_endpoint: str | None = None
+    """The S3 endpoint for presigned links, if clients reach S3 by another address than we do."""
     lease_seconds: int = Field(60, ge=2, le=3600)
     """How long a dead worker's shard waits before another takes it."""
     retention_days: int = Field(30, ge=1)
@@ -95,7 +112,9 @@ class Settings(BaseSettings):
         return key
 
     @model_validator(mode="after")
-    def _check_queues(self) -> Self:
+    def _check_combinations(self) -> Self:
+        if self.upstream_url and self.gpu_function:
+            raise ValueError("set EMBERLINE_UPSTREAM_URL or EMBERLINE_GPU_FUNCTION, and not both")
         if self.store.startswith("s3://") and not self.queue_url:
             raise ValueError("a store on S3 needs an SQS queue: set EMBERLINE_QUEUE_URL")
         if self.work_queue_url and not self.queue_url:
@@ -109,5 +128,6 @@ class Settings(BaseSettings):
     @property
     def names(self) -> ModelNames:
         # Where a model lies is no business of clients, and may differ from one worker to the next.
-        default = Path(self.model).absolute().name if self.model_is_folder else self.model
+        is_place = self.model_is_folder or self.model.startswith("s3://")
+        default = Path(self.model).absolute().name if is_place else self.model
         return ModelNames(id=self.model_name or default, aliases=self.model_aliases)

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 
+from pydantic import SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -37,6 +38,18 @@ class KeyCheck:
         if not hmac.compare_digest(key.strip().encode("latin-1"), self._key):
             return Unauthorized("The API key is wrong.", code="invalid_api_key")
         return None
+
+
+def with_secret_key(settings: Settings) -> Settings:
+    if not settings.api_key_secret:
+        return settings
+    from emberline import aws
+
+    with aws.aws_call("EMBERLINE_API_KEY_SECRET"):
+        secret = aws.client("secretsmanager").get_secret_value(SecretId=settings.api_key_secret)
+    if not secret.get("SecretString", "").strip():
+        raise SetupError("The secret that EMBERLINE_API_KEY_SECRET names is blank.")
+    return settings.model_copy(update={"api_key": SecretStr(secret["SecretString"])})
 
 
 def check_listening(settings: Settings, address: str) -> None:

@@ -13,7 +13,7 @@ from emberline.protocol.errors import SetupError
 from emberline.service import Service
 from emberline.settings import Settings
 from handler.app import create_app
-from handler.auth import check_listening
+from handler.auth import check_listening, with_secret_key
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class Server(uvicorn.Server):
 
 
 def serve(settings: Settings, *, with_worker: bool) -> None:
+    settings = with_secret_key(settings)
     with listen(settings) as listener:
         server = Server(Service(settings), Depot.open(settings), with_worker=with_worker)
         host, port = listener.getsockname()[:2]

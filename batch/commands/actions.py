@@ -28,6 +28,15 @@ from emberline.settings import Settings
 
 SUCCESS, FAULT, REFUSED, SOME_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
+_SHAPING_REPLIES = {
+    "model",
+    "upstream_url",
+    "upstream_model",
+    "max_output_tokens",
+    "default_temperature",
+    "default_top_p",
+}
+
 
 def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Path) -> int:
     _check_output(out, file)
@@ -35,7 +44,10 @@ def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Pa
     with TemporaryDirectory() as scratch:
         staged = _stage(settings, url, file, recipe, Path(scratch))
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
-        identity = ids.digest(staged.checksum(), url or (settings.model, settings.max_output_tokens))
+        identity = ids.digest(
+            staged.checksum(),
+            url or settings.model_dump_json(include=_SHAPING_REPLIES, exclude_defaults=True),
+        )
         with exclusive(home, identity):
             batch = _see_through(client, resume_or_start(client, staged, home, identity))
         if batch.has_ended and not batch.errors:

@@ -13,7 +13,7 @@ from emberline.settings import Settings
 
 app = typer.Typer(help="Run and manage batches.", no_args_is_help=True)
 
-_running = with_settings(leave_out={"host", "port", "allow_anonymous"})
+_running = with_settings(leave_out={"host", "port", "api_key_secret", "allow_anonymous"})
 _reaching = {"store", "queue_url", "work_queue_url", "api_key", "model", "model_name", "model_aliases"}
 _managing = with_settings(leave_out=Settings.model_fields.keys() - _reaching)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from batch import aws
 from batch.queue import Delivery
+from emberline import aws
 from emberline.protocol.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -59,4 +59,4 @@ class SqsQueue:
             if not failed:
                 return
             bodies = [bodies[int(entry["Id"])] for entry in failed]
-        raise Unavailable(f"{self._url} refused a message: {failed}", code="storage_unavailable")
+        raise Unavailable(f"{self._url} refused a message: {failed}", code="aws_unavailable")

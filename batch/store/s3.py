@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import ClientError
 
-from batch import aws
 from batch.store import CHUNK_BYTES, Missing, Stat, attachment, checked, stream_of
+from emberline import aws
 from emberline.protocol.errors import Unavailable
 
 if TYPE_CHECKING:
@@ -22,10 +22,13 @@ _TRANSFER = TransferConfig(use_threads=False, preferred_transfer_client="classic
 
 
 class S3Store:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, link_endpoint: str | None = None) -> None:
         self.url = url.rstrip("/")
-        self._bucket, _, self._prefix = f"{self.url}/".removeprefix("s3://").partition("/")
+        self._bucket, self._prefix = aws.split_s3_url(url)
         self.client: S3Client = aws.client("s3", signature_version="s3v4")
+        self._signer: S3Client = self.client
+        if link_endpoint:
+            self._signer = aws.client("s3", link_endpoint, signature_version="s3v4")
 
     def create(self, key: str, data: bytes) -> bool:
         for pause in _CONFLICT_PAUSES:
@@ -39,7 +42,7 @@ class S3Store:
                     if aws.error_code(error) != "ConditionalRequestConflict":
                         raise
             time.sleep(pause)  # a 409: another write is under way, and it may yet fail
-        raise Unavailable(f"{self.url} kept reporting a conflict on {key}.", code="storage_unavailable")
+        raise Unavailable(f"{self.url} kept reporting a conflict on {key}.", code="aws_unavailable")
 
     def write(self, key: str, data: bytes) -> None:
         with aws.aws_call(self.url):
@@ -91,7 +94,7 @@ class S3Store:
             with aws.aws_call(self.url):
                 failed = self.client.delete_objects(Bucket=self._bucket, Delete=request).get("Errors")
             if failed:
-                raise Unavailable(f"{self.url} refused a delete: {failed[0]}", code="storage_unavailable")
+                raise Unavailable(f"{self.url} refused a delete: {failed[0]}", code="aws_unavailable")
 
     def download_url(self, key: str, filename: str) -> str:
         return self._link("get_object", self._at(key) | {"ResponseContentDisposition": attachment(filename)})
@@ -101,7 +104,7 @@ class S3Store:
 
     def _link(self, operation: str, parameters: dict[str, Any]) -> str:
         with aws.aws_call(self.url):
-            return self.client.generate_presigned_url(operation, parameters, ExpiresIn=_LINK_SECONDS)
+            return self._signer.generate_presigned_url(operation, parameters, ExpiresIn=_LINK_SECONDS)
 
     def _at(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + checked(key)}

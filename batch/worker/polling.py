@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from batch.depot import Depot
 from batch.pipeline.sweep import sweep
 from batch.queue import Delivery, Queue
-from batch.worker import off_loop
+from batch.worker import T, off_loop
 from batch.worker.worker import Worker
 from emberline.service import Service
 from emberline.settings import Settings
@@ -41,7 +41,7 @@ async def poll(worker: Worker) -> None:
     async with asyncio.TaskGroup() as group:
         if depot.jobs is not depot.work:
             group.create_task(_poll(worker, depot.jobs, group))
-        await _unless_stopped(worker.service.backend.wait_until_ready(), worker.stopping)
+        await unless_stopped(worker.service.backend.wait_until_ready(), worker.stopping)
         await _poll(worker, depot.work, group)
 
 
@@ -51,7 +51,7 @@ async def keep_sweeping(depot: Depot, stopping: asyncio.Event) -> None:
             await off_loop(sweep, depot)
         except Exception as error:
             log.warning("The sweep failed: %s", error)
-        await _unless_stopped(asyncio.sleep(min(_SWEEP_SECONDS, depot.settings.lease_seconds)), stopping)
+        await unless_stopped(asyncio.sleep(min(_SWEEP_SECONDS, depot.settings.lease_seconds)), stopping)
 
 
 async def _poll(worker: Worker, queue: Queue, group: asyncio.TaskGroup) -> None:
@@ -79,10 +79,11 @@ async def _consume(worker: Worker, delivery: Delivery, has_room: asyncio.Event) 
         has_room.set()
 
 
-async def _unless_stopped(waiting: Awaitable[None], stopping: asyncio.Event) -> None:
-    tasks = [asyncio.ensure_future(waiting), asyncio.ensure_future(stopping.wait())]
+async def unless_stopped(waiting: Awaitable[T], stopping: asyncio.Event) -> T | None:
+    task, stop = asyncio.ensure_future(waiting), asyncio.ensure_future(stopping.wait())
     try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, stop], return_when=asyncio.FIRST_COMPLETED)
+        return task.result() if task.done() else None
     finally:
-        for task in tasks:
-            task.cancel()
+        task.cancel()
+        stop.cancel()

@@ -47,6 +47,9 @@ class Worker:
             await self._hide(delivery, math.ceil(again_in))
         return again_in is None
 
+    async def postpone(self, delivery: Delivery) -> None:
+        await self._hide(delivery, self.depot.settings.lease_seconds)
+
     async def _act(self, body: str, deadline: float, on_room: Callable[[], None]) -> float | None:
         try:
             message = parse_message(body)

@@ -1,25 +1,28 @@
 """What answers a request once the service has validated it."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from emberline.protocol.chat import ChatRequest
-from emberline.protocol.events import Events, Priority
+from emberline.protocol.events import Priority
+from emberline.protocol.reply import Reply
 
 
-class Backend(Protocol):
+class Backend(ABC):
+    """The defaults suit a backend that has nothing to load."""
+
+    @abstractmethod
+    async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
+        """Raise every error that the request itself can cause. `request.model` names the reply."""
+
     @property
-    def is_ready(self) -> bool: ...
+    def is_ready(self) -> bool:
+        return True
 
-    def start(self) -> None:
+    def start(self) -> None:  # noqa: B027
         """Begin to get ready, without waiting. Calling it again does nothing."""
 
-    async def wait_until_ready(self) -> None:
+    async def wait_until_ready(self) -> None:  # noqa: B027
         """Start, if need be, and wait."""
 
-    async def prepare(self, request: ChatRequest, priority: Priority) -> Events:
-        """Raise every error that the request itself can cause, then give its events.
-
-        Work begins with the first read of the events, and stops when they are closed.
-        """
-
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Stop whatever `start` began."""

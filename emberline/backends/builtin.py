@@ -7,12 +7,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from emberline.backends import Backend
 from emberline.backends.generation import Generator
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine
 from emberline.protocol.chat import ChatRequest
-from emberline.protocol.errors import SetupError
-from emberline.protocol.events import Events, Priority
+from emberline.protocol.errors import EmberlineError, SetupError
+from emberline.protocol.events import Priority
+from emberline.protocol.reply import Reply
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,10 +26,17 @@ def _load_with_torch(settings: Settings) -> LoadedModel:
     return load_model(settings)
 
 
-class BuiltinBackend:
+class BuiltinBackend(Backend):
+    """A model that cannot be loaded ends the process. A `spare` raises `SetupError` instead."""
+
     def __init__(
-        self, settings: Settings, load: Callable[[Settings], LoadedModel] = _load_with_torch
+        self,
+        settings: Settings,
+        load: Callable[[Settings], LoadedModel] = _load_with_torch,
+        *,
+        spare: bool = False,
     ) -> None:
+        self._spare = spare
         self._settings = settings
         self._load = load
         self._thread = threading.Thread(target=self._own_the_model, name="engine", daemon=True)
@@ -36,7 +45,7 @@ class BuiltinBackend:
 
     @property
     def is_ready(self) -> bool:
-        return self._generator.done()
+        return self._generator.done() and not self._generator.exception()
 
     def start(self) -> None:
         with self._starting:
@@ -49,7 +58,7 @@ class BuiltinBackend:
             self.start()
             await asyncio.wrap_future(self._generator)
 
-    async def prepare(self, request: ChatRequest, priority: Priority) -> Events:
+    async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
         await self.wait_until_ready()
         return await self._generator.result().prepare(request, priority)
 
@@ -66,6 +75,9 @@ class BuiltinBackend:
             self._generator.set_result(Generator(engine, model, self._settings))
             engine.run()
         except BaseException as error:
-            log.critical("The engine cannot go on. %s", error, exc_info=not isinstance(error, SetupError))
+            log.critical("The engine cannot go on. %s", error, exc_info=not isinstance(error, EmberlineError))
+            if self._spare and not self.is_ready:
+                self._generator.set_exception(SetupError(str(error)))
+                return
             # Lambda reads no health route: only a process that ends is replaced.
             os._exit(1)

@@ -8,8 +8,10 @@ from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine, Token
 from emberline.engine.sequence import Sampling, Sequence
 from emberline.protocol.chat import ChatRequest
+from emberline.protocol.chat_reply import ChatReply
 from emberline.protocol.errors import ApiError, InvalidRequest, Overloaded
 from emberline.protocol.events import Events, Priority, Usage
+from emberline.protocol.reply import Reply
 from emberline.settings import Settings
 from emberline.text.choice import ChoiceText
 from emberline.text.prompt import ChatFormat
@@ -23,7 +25,7 @@ class Generator:
         self._format = ChatFormat(model.tokenizer)
         self._live: set[Sequence] = set()
 
-    async def prepare(self, request: ChatRequest, priority: Priority) -> Events:
+    async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
         prompt = await asyncio.to_thread(self._format.encode, request.messages)
         sampling = self._sampling(request, len(prompt))
         if (
@@ -38,7 +40,7 @@ class Generator:
         texts = {
             choice: ChoiceText(choice, self._format.decode, prompt, stops) for choice in range(request.n)
         }
-        return self._events(sequences, texts)
+        return ChatReply(request, self._events(sequences, texts))
 
     async def _events(self, sequences: list[Sequence], unfinished: dict[int, ChoiceText]) -> Events:
         tokens = self._submit(sequences)
@@ -78,7 +80,7 @@ class Generator:
         self.engine.cancel(sequence)
 
     def _sampling(self, request: ChatRequest, prompt_length: int) -> Sampling:
-        model, settings = self._model, self._settings
+        model = self._model
         room = model.context_length - prompt_length
         if not prompt_length:
             raise InvalidRequest("These messages make an empty prompt.", param="messages")
@@ -96,9 +98,9 @@ class Generator:
                 code="invalid_value",
             )
         return Sampling(
-            max_tokens=min(room, request.token_limit or room, settings.max_output_tokens or room),
-            temperature=_first_given(request.temperature, settings.default_temperature, model.temperature),
-            top_p=_first_given(request.top_p, settings.default_top_p, model.top_p),
+            max_tokens=min(room, request.token_limit or room),
+            temperature=_first_given(request.temperature, model.temperature),
+            top_p=_first_given(request.top_p, model.top_p),
             frequency_penalty=request.frequency_penalty,
             presence_penalty=request.presence_penalty,
             logit_bias=request.logit_bias,

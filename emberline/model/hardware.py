@@ -35,10 +35,16 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def pool_bytes(device: torch.device, one_context: int) -> int:
     """What the KV pool may take once the weights are loaded. The rest is left for activations."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(device)[0] * 0.8)
+        return int(free_bytes(device) * 0.8)
     # Cached prefixes fill any pool in the end, and a CPU's memory has other users.
     return min(free_host_bytes() // 2, max(_CPU_POOL_BYTES, one_context))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_host_bytes()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def free_host_bytes(cgroup: Path = _CGROUP) -> int:

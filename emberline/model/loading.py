@@ -2,13 +2,13 @@
 
 import logging
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
+from emberline import checkpoints
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.scheduler import Limits
 from emberline.model import hardware, shape
@@ -43,12 +43,11 @@ def load_model(settings: Settings) -> LoadedModel:
 
 
 def _read_checkpoint(settings: Settings, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    if settings.model_is_folder and not Path(settings.model).expanduser().is_dir():
-        raise SetupError(f"The model folder {settings.model!r} does not exist.")
-    source = Path(settings.model).expanduser() if settings.model_is_folder else settings.model
+    source = checkpoints.locate(settings)
     trust = settings.trust_remote_code
     disable_progress_bar()
     try:
+        _check_fit(AutoConfig.from_pretrained(source, trust_remote_code=trust), settings, device, dtype)
         model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=trust)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust)
     except (OSError, ValueError) as error:
@@ -57,6 +56,20 @@ def _read_checkpoint(settings: Settings, device: torch.device, dtype: torch.dtyp
             reason = "it brings code of its own. If you trust that code, pass --trust-remote-code."
         raise SetupError(f"The model {settings.model!r} cannot be loaded: {reason}") from error
     return model.to(device).eval(), tokenizer
+
+
+def _check_fit(config: Any, settings: Settings, device: torch.device, dtype: torch.dtype) -> None:
+    """Beforehand, because running out of host memory is a kill and not an error."""
+    if getattr(config, "quantization_config", None):
+        return
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+    needed, free = outline.num_parameters() * dtype.itemsize, hardware.free_bytes(device)
+    if needed > free:
+        raise SetupError(
+            f"The model {settings.model!r} needs {needed // hardware.MIB} MB in {dtype}, "
+            f"and {device} has {free // hardware.MIB} MB free."
+        )
 
 
 def _fit_to_memory(model: PreTrainedModel, settings: Settings) -> tuple[Limits, int]:

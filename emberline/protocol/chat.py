@@ -1,6 +1,6 @@
 """The chat completion request."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -43,6 +43,8 @@ class StreamOptions(RequestModel):
 
 
 class ChatRequest(RequestModel):
+    path: ClassVar[str] = "/v1/chat/completions"
+
     model: Text | None = None
     messages: list[Message] = Field(min_length=1)
     stream: bool = False
@@ -77,3 +79,7 @@ class ChatRequest(RequestModel):
     @property
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+    @classmethod
+    def harmless(cls) -> Self:
+        return cls.parse({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})

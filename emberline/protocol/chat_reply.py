@@ -2,25 +2,24 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
 
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.events import Delta, Events, FinishReason, Usage
+from emberline.protocol.reply import Chunks, Json, Reply
 
-Json = dict[str, Any]
 
-
-class ChatReply:
-    """A request that was accepted. Nothing runs until `chunks` or `whole` is called, once."""
-
-    def __init__(self, request: ChatRequest, model: str, events: Events) -> None:
+class ChatReply(Reply):
+    def __init__(self, request: ChatRequest, events: Events) -> None:
         self._request = request
         self._events = events
-        self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._head = {
+            "id": f"chatcmpl-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": request.model,
+        }
 
-    async def chunks(self) -> AsyncGenerator[Json, None]:
+    async def chunks(self) -> Chunks:
         async with aclosing(self._events) as events:
             for choice in range(self._request.n):
                 yield self._choice_chunk(choice, {"role": "assistant", "content": ""})

@@ -8,10 +8,12 @@ EmberlineError
     │   ├── Forbidden     403
     │   ├── NotFound      404
     │   └── Conflict      409
+    ├── OutOfTime         504
     └── Unavailable       503; not the request's fault, so worth retrying
         └── Overloaded    429
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -27,7 +29,7 @@ class SetupError(EmberlineError):
 class ApiError(EmberlineError):
     status: ClassVar[int] = 500
     type: ClassVar[str] = "server_error"
-    headers: ClassVar[Mapping[str, str]] = {}
+    headers: Mapping[str, str] = {}
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -55,7 +57,7 @@ class InvalidRequest(ApiError):
 
 class Unauthorized(InvalidRequest):
     status = 401
-    headers: ClassVar[Mapping[str, str]] = {"WWW-Authenticate": "Bearer"}
+    headers = {"WWW-Authenticate": "Bearer"}
 
 
 class Forbidden(InvalidRequest):
@@ -69,12 +71,20 @@ class NotFound(InvalidRequest):
 class Conflict(InvalidRequest):
     status = 409
     # The SDK retries a 409 unless told not to, and ours never change their mind.
-    headers: ClassVar[Mapping[str, str]] = {"x-should-retry": "false"}
+    headers = {"x-should-retry": "false"}
+
+
+class OutOfTime(ApiError):
+    status = 504
+    headers = {"x-should-retry": "false"}  # a repeat would take just as long
 
 
 class Unavailable(ApiError):
     status = 503
-    headers: ClassVar[Mapping[str, str]] = {"Retry-After": "1"}
+
+    def __init__(self, message: str, *, code: str | None = None, retry_after: float = 1) -> None:
+        super().__init__(message, code=code)
+        self.headers = {"Retry-After": str(math.ceil(retry_after))}
 
 
 class Overloaded(Unavailable):

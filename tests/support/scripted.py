@@ -3,10 +3,12 @@
 import asyncio
 import functools
 
+from emberline.backends import Backend
 from emberline.backends.builtin import BuiltinBackend
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.runner import Draw
 from emberline.engine.scheduler import Limits
+from emberline.protocol.chat_reply import ChatReply
 from emberline.protocol.events import Delta, Usage
 from tests.support.processes import SMOL
 
@@ -70,25 +72,14 @@ def scripted_backend(settings, runner, **model):
     return BuiltinBackend(settings, lambda _: LoadedModel(runner, **defaults | model))
 
 
-class EchoBackend:
+class EchoBackend(Backend):
     """Replies at once with the last message, after awaiting `before_reply` with it."""
-
-    is_ready = True
 
     def __init__(self, before_reply=None):
         self.before_reply = before_reply or (lambda text: asyncio.sleep(0))
 
-    def start(self):
-        pass
-
-    def close(self):
-        pass
-
-    async def wait_until_ready(self):
-        pass
-
     async def prepare(self, request, priority):
-        return self._events(request.messages[-1].content)
+        return ChatReply(request, self._events(request.messages[-1].content))
 
     async def _events(self, text):
         await self.before_reply(text)

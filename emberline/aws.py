@@ -1,0 +1,37 @@
+"""boto3 clients, and their failures as ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from emberline.protocol.errors import Unavailable
+
+_DEFAULTS: dict[str, Any] = {"retries": {"mode": "standard", "max_attempts": 4}, "max_pool_connections": 32}
+
+
+def client(service: Any, endpoint: str | None = None, **options: Any) -> Any:
+    with aws_call(service):
+        session = boto3.Session()  # the default one is not thread-safe
+        return session.client(service, endpoint_url=endpoint, config=Config(**_DEFAULTS | options))
+
+
+@contextmanager
+def aws_call(target: str) -> Iterator[None]:
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        raise Unavailable(f"{target} cannot be used: {error}", code="aws_unavailable") from error
+
+
+def error_code(error: ClientError) -> str:
+    return error.response.get("Error", {}).get("Code", "")
+
+
+def split_s3_url(url: str) -> tuple[str, str]:
+    """The bucket, and a prefix that is empty or ends in a slash."""
+    bucket, _, prefix = f"{url.rstrip('/')}/".removeprefix("s3://").partition("/")
+    return bucket, prefix

@@ -1,0 +1,187 @@
+"""Relays requests to another OpenAI-compatible server."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
+
+import httpx2
+
+from emberline.backends import Backend
+from emberline.protocol.chat import ChatRequest
+from emberline.protocol.errors import ApiError, InvalidRequest, Overloaded, Unavailable
+from emberline.protocol.events import Priority
+from emberline.protocol.reply import Chunks, Json, Reply
+from emberline.settings import Settings
+
+_BATCH_PATIENCE_SECONDS = 300
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+_BUSY = (429, 502, 503, 504)
+_REJECTED = (400, 413, 422)
+
+
+class RelayBackend(Backend):
+    """`name` is how errors speak of the other server, whose address is no business of clients."""
+
+    def __init__(self, settings: Settings, http: httpx2.AsyncClient, name: str) -> None:
+        self._settings = settings
+        self._http = http
+        self._name = name
+        self._seats = asyncio.Semaphore(settings.max_running)
+        self._batch_seats = asyncio.Semaphore(
+            max(1, settings.max_running * 3 // 4)
+        )  # the rest are for live calls
+        self._live = 0
+
+    async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
+        bodies = self._exchange(request, priority)
+        await anext(bodies)
+        return _Relayed(bodies, str(request.model))
+
+    async def _exchange(self, request: ChatRequest, priority: Priority) -> Chunks:
+        """Yields once when the other server has accepted the request, and then what it says."""
+        patience = self._settings.wake_seconds if priority is Priority.LIVE else _BATCH_PATIENCE_SECONDS
+        try:
+            async with self._seat(priority), aclosing(await self._send(request, patience)) as response:
+                if response.status_code >= 500 and priority is Priority.BATCH:
+                    await self._check_health(request)
+                if not response.is_success:
+                    raise self._refusal(response)
+                yield {}
+                if request.stream:
+                    async for chunk in self._events(response):
+                        yield chunk
+                else:
+                    yield self._parse(await response.aread())
+        except httpx2.TransportError as error:
+            raise self._broke_off(error) from error
+
+    @asynccontextmanager
+    async def _seat(self, priority: Priority) -> AsyncIterator[None]:
+        live = priority is Priority.LIVE
+        if live and self._live >= self._settings.max_running + self._settings.max_waiting:
+            raise Overloaded(
+                "Too many requests are waiting for the model. Try again shortly.", code="overloaded"
+            )
+        self._live += live
+        try:
+            async with AsyncExitStack() if live else self._batch_seats, self._seats:
+                yield
+        finally:
+            self._live -= live
+
+    async def _send(self, request: ChatRequest, patience: float) -> httpx2.Response:
+        """Tries again for as long as the other server has surely not begun the work."""
+        model = self._settings.upstream_model or self._settings.names.id
+        body = request.model_dump(mode="json", exclude_unset=True) | {"model": model}
+        give_up, pause = time.monotonic() + patience, _FIRST_PAUSE
+        while True:
+            try:
+                message = self._http.build_request("POST", request.path.removeprefix("/v1/"), json=body)
+                response = await self._http.send(message, stream=True)
+            except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
+                kind, reason, asked = Unavailable, f"cannot be reached: {error}", 0.0
+            else:
+                if not response.is_success:
+                    await response.aread()
+                if response.status_code not in _BUSY:
+                    return response
+                kind = Overloaded if response.status_code == 429 else Unavailable
+                reason, asked = f"is busy: {_error_in(response)['message']}", _retry_after(response)
+            wait = max(asked, pause * random.uniform(0.5, 1))
+            if time.monotonic() + wait > give_up:
+                raise kind(
+                    f"{self._name} {reason}", code="upstream_unavailable", retry_after=max(asked, pause)
+                )
+            await asyncio.sleep(wait)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _check_health(self, like: ChatRequest) -> None:
+        """A batch line must not be blamed for a server that fails on everything."""
+        async with aclosing(await self._send(like.harmless(), patience=0)) as response:
+            if not response.is_success:
+                raise Unavailable(f"{self._name} fails on every request.", code="upstream_unavailable")
+
+    def _refusal(self, response: httpx2.Response) -> ApiError:
+        error = _error_in(response)
+        if response.status_code in _REJECTED:
+            param, code = (
+                value if isinstance(value := error.get(key), str) else None for key in ("param", "code")
+            )
+            return InvalidRequest(error["message"], param=param, code=code)
+        # Any other 4xx is about our key, address or model name, and not about the caller's.
+        kind = ApiError if response.status_code >= 500 else Unavailable
+        return kind(
+            f"{self._name} answered {response.status_code}: {error['message']}", code="upstream_error"
+        )
+
+    async def _events(self, response: httpx2.Response) -> Chunks:
+        rest = b""
+        async for piece in response.aiter_bytes():
+            *lines, rest = (rest + piece).split(b"\n")  # not aiter_lines, which also splits on U+2028
+            for data in (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")):
+                if data == b"[DONE]":
+                    return
+                yield self._parse(data)
+        raise self._broke_off("its stream ended early")
+
+    def _parse(self, data: bytes) -> Json:
+        with suppress(ValueError):
+            match json.loads(data):
+                case {"error": {"message": str(message)} as error}:
+                    raise ApiError(message, code=str(error.get("code") or "upstream_error"))
+                case dict(body) if not body.get("error"):
+                    return body
+        raise ApiError(
+            f"{self._name} sent something other than a reply: {data[:200]!r}", code="upstream_error"
+        )
+
+    def _broke_off(self, cause: object) -> ApiError:
+        # Not `Unavailable`: as when a worker dies, the request may be what killed it.
+        return ApiError(f"{self._name} broke off: {cause}", code="upstream_error")
+
+
+class _Relayed(Reply):
+    def __init__(self, bodies: Chunks, model: str) -> None:
+        self._bodies = bodies
+        self._model = model
+
+    async def chunks(self) -> Chunks:
+        async with aclosing(self._bodies) as bodies:
+            async for body in bodies:
+                yield body | {"model": self._model}
+
+    async def whole(self) -> Json:
+        [body] = [body async for body in self.chunks()]
+        return body
+
+
+def upstream_backend(settings: Settings, url: str) -> RelayBackend:
+    key = settings.upstream_api_key
+    http = httpx2.AsyncClient(
+        base_url=url if httpx2.URL(url).path.strip("/") else f"{url.rstrip('/')}/v1",
+        headers={"Authorization": f"Bearer {key.get_secret_value()}"} if key else {},
+        timeout=httpx2.Timeout(3600, connect=10),
+        # A connection that the server has just dropped for idleness would look like a death in mid-request.
+        limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+    )
+    return RelayBackend(settings, http, "The upstream server")
+
+
+def _error_in(response: httpx2.Response) -> Json:
+    with suppress(ValueError):
+        match response.json():
+            case {"error": {"message": str()} as error} | ({"message": str()} as error):
+                return dict(error)
+    return {"message": response.text[:500] or response.reason_phrase}
+
+
+def _retry_after(response: httpx2.Response) -> float:
+    value = response.headers.get("retry-after", "")
+    with suppress(ValueError):
+        seconds = int(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()
+        return max(0, seconds)
+    return 0

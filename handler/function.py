@@ -1,0 +1,76 @@
+"""What a Lambda function is made of, under either runtime."""
+
+import asyncio
+import math
+from functools import cached_property
+from typing import Any, Self
+
+from mangum import Mangum
+
+from batch.depot import Depot
+from batch.pipeline.sweep import sweep
+from batch.queue import Delivery
+from batch.worker import off_loop
+from batch.worker.worker import Worker
+from emberline.service import Service
+from emberline.settings import Settings
+from handler.app import create_app
+from handler.auth import with_secret_key
+
+Event = dict[str, Any]
+
+_HAND_OFF_SECONDS = 10
+
+
+class Function:
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.most_batch_calls = math.inf  # the other call slots stay free for live traffic
+        self._batch_calls = 0
+
+    @classmethod
+    def open(cls, settings: Settings) -> Self:
+        settings = with_secret_key(settings)
+        return cls(Worker(Depot.open(settings), Service(settings)))
+
+    @cached_property
+    def http(self) -> Mangum:
+        return Mangum(create_app(self.worker.service, self.worker.depot, exposed=True), lifespan="off")
+
+    async def background(self, event: Event, context: Any) -> Event:
+        """An SQS event, or the schedule that runs the sweep."""
+        seconds = context.get_remaining_time_in_millis() / 1000
+        deadline = self.worker.depot.clock() + seconds - min(_HAND_OFF_SECONDS, seconds / 4)
+        if _is_schedule(event):
+            await off_loop(sweep, self.worker.depot, deadline)
+            return {}
+        records = event["Records"]
+        done = await self._handle([self._delivery(record) for record in records], deadline)
+        failed = [record["messageId"] for record, is_done in zip(records, done, strict=True) if not is_done]
+        return {"batchItemFailures": [{"itemIdentifier": message_id} for message_id in failed]}
+
+    async def _handle(self, deliveries: list[Delivery], deadline: float) -> list[bool]:
+        if self._batch_calls >= self.most_batch_calls:
+            await asyncio.gather(*map(self.worker.postpone, deliveries))
+            return [False] * len(deliveries)
+        self._batch_calls += 1
+        try:
+            return await asyncio.gather(*(self.worker.handle(delivery, deadline) for delivery in deliveries))
+        finally:
+            self._batch_calls -= 1
+
+    def _delivery(self, record: Event) -> Delivery:
+        depot = self.worker.depot
+        name = record.get("eventSourceARN", "").rpartition(":")[2]
+        from_work = (depot.settings.work_queue_url or "").endswith(f"/{name}")
+        return Delivery(depot.work if from_work else depot.jobs, record["body"], record["receiptHandle"])
+
+
+def is_background(event: Event) -> bool:
+    return _is_schedule(event) or any(
+        each.get("eventSource") == "aws:sqs" for each in event.get("Records") or []
+    )
+
+
+def _is_schedule(event: Event) -> bool:
+    return event.get("detail-type") == "Scheduled Event"
