@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: run test test-slow lint constraints
+.PHONY: run test test-slow test-localstack test-image lint constraints
 
 run: .venv/.run
 	$(BIN)/emberline serve
@@ -12,6 +12,12 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow
+
+test-localstack: .venv/.dev
+	$(BIN)/pytest -m localstack
+
+test-image: .venv/.dev
+	$(BIN)/pytest -m image
 
 lint: .venv/.dev
 	$(BIN)/ruff check

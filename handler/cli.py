@@ -14,6 +14,7 @@ from emberline import checkpoints
 from emberline.flags import load_settings, with_settings
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
 from emberline.settings import Settings
+from infra.cli import app as infra_commands
 
 app = typer.Typer(
     help="The OpenAI API and Batch API for an open model.",
@@ -22,6 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(batch_commands, name="batch")
+app.add_typer(infra_commands)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""Deployment: the CloudFormation templates, the compose file, and the commands that apply them."""

@@ -1,0 +1,198 @@
+"""Checks, builds, pushes and deploys. Every step can be repeated, so a failed deploy is simply run again."""
+
+import json
+import shlex
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from emberline import aws, checkpoints
+from emberline.protocol.errors import SetupError
+from emberline.settings import Settings
+from infra import images, parameters
+from infra.account import Account
+from infra.options import ECR_IMAGE, FRONT_SETTINGS, MODEL_SETTINGS, Options, Weights
+from infra.sizing import GB, Gpu, fit
+from infra.stacks import Stacks
+from infra.weighing import weigh
+
+Step = tuple[str, Callable[[], None]]
+
+_SHARDS_PER_GPU = 4  # enough to keep its batch full, and most call slots free
+
+say = partial(print, flush=True)  # Docker writes to the same terminal
+
+
+def deploy(options: Options, settings: Settings, *, dry_run: bool) -> None:
+    deployment = _Deployment(options, settings)
+    if dry_run:  # first, so that it can be read with no account
+        say("Steps:", *(f"  {title}" for title, _ in deployment.steps()), sep="\n")
+    deployment.check()
+    if dry_run:
+        say("The checks passed, and nothing was changed.")
+        return
+    for title, step in deployment.steps():
+        say(f"{title}...")
+        step()
+    say(deployment.first_call())
+
+
+class _Deployment:
+    account: Account
+    stacks: Stacks
+    checkout: Path
+
+    def __init__(self, options: Options, settings: Settings) -> None:
+        self.options, self.settings = options, settings
+        self.model_places = [settings.model] if settings.model.startswith("s3://") else []
+        parameters.check_places([*self.model_places, *settings.input_prefixes])
+        self.footprint = weigh(settings)
+        self.sizing = sizing = fit(self.footprint, options, settings)
+        runs_on = f"a {sizing.gpu.memory_gb} GB GPU" if sizing.gpu else f"a function of {sizing.memory_mb} MB"
+        say(f"Model: {settings.names.id}, {self.footprint.stored / GB:.1f} GB, fits {runs_on}")
+
+        self.ordinary_target = "cpu" if sizing.loads_on_cpu else "front"
+        self.images = {self.ordinary_target: options.front_image or options.image}  # by target, once in ECR
+        if sizing.gpu:
+            self.images["gpu"] = options.image
+        self.model_url = settings.model if self.model_places and sizing.weights is Weights.S3 else ""
+        self.zones: list[str] = []
+        self.reserved_calls = 0
+        self.storage: dict[str, str] = {}
+        self.outputs: dict[str, str] = {}
+
+    def check(self) -> None:
+        self.account = Account.current()
+        say(f"AWS: {self.account}")
+        self.stacks = Stacks(self.options.name)
+        for template in ("storage", "images", "gpu", "cpu"):
+            self.stacks.find(template)  # refuses a stranger's stack of that name
+        if gpu := self.sizing.gpu:
+            say(f"GPU quota: {self.account.check_gpu_quota(gpu.instance_vcpus * self.options.gpus)}")
+            self.zones = self._choose_zones(gpu)
+        self.reserved_calls = self._choose_reservation()
+        for image in self.options.given_images:
+            if (parts := ECR_IMAGE.fullmatch(image)) and parts["region"] != self.account.region:
+                raise SetupError(f"Lambda needs the image in {self.account.region}, and {image} is not.")
+        if not self.options.image:
+            self.checkout = images.find_checkout()
+            images.check_engine()
+
+    def steps(self) -> Iterator[Step]:
+        name, to_build = self.options.name, [] if self.options.image else list(self.images)
+        for target in to_build:  # before the account is touched, since it is the likeliest to fail
+            yield f"Build the {target} image", partial(self._build, target)
+        yield f"Deploy {name}-storage: the bucket and the queues", self._deploy_storage
+        if self.sizing.weights is Weights.S3 and not self.model_places:
+            yield "Copy the weights to the bucket", self._upload_weights
+        if to_build:
+            yield f"Deploy {name}-images, and push", self._push
+        if gpu := self.sizing.gpu:
+            kinds = " or ".join(gpu.instance_types)
+            yield f"Deploy {name}-gpu: the function on {kinds}", partial(self._deploy_gpu, gpu)
+        yield f"Deploy {name}-cpu: the function with the URL", self._deploy_ordinary
+
+    def first_call(self) -> str:
+        secret = shlex.quote(self.outputs["ApiKeySecret"])
+        key = f"aws secretsmanager get-secret-value --region {self.account.region} --secret-id {secret}"
+        messages = [{"role": "user", "content": "Why is the sky blue?"}]
+        body = json.dumps({"model": self.settings.names.id, "messages": messages, "stream": True})
+        url = self.outputs["Url"].rstrip("/")
+        curl = "curl -N --retry 15" if self.sizing.gpu else "curl -N"  # it answers 503 while the GPU wakes
+        return (
+            f"\nDeployed at {url}, with its data in s3://{self.storage['Bucket']}. To try it:\n\n"
+            f"export OPENAI_BASE_URL={shlex.quote(f'{url}/v1')}\n"
+            f"export OPENAI_API_KEY=$({key} --query SecretString --output text)\n"
+            f'{curl} "$OPENAI_BASE_URL/chat/completions" -H "Authorization: Bearer $OPENAI_API_KEY" \\\n'
+            f"  -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+        )
+
+    def _choose_zones(self, gpu: Gpu) -> list[str]:
+        offered = self.account.zones_with(gpu)
+        if self.options.subnet:
+            return []
+        stack = self.stacks.find("gpu")
+        if not (stack and stack.outputs and not stack.parameters["Subnets"]):
+            return (offered * 2)[:2]
+        kept = stack.parameters["Zones"].split(",")  # a subnet cannot move
+        if not set(kept) & set(offered):
+            raise SetupError(f"The network of {stack.name} is in no zone with this GPU. Destroy it first.")
+        return kept
+
+    def _choose_reservation(self) -> int:
+        stack = self.stacks.find("cpu")
+        held = int(stack.parameters["MaxCalls"]) if stack and stack.outputs else 0
+        if self.options.max_calls <= self.account.reservable_calls() + held:
+            return self.options.max_calls
+        say(
+            f"Scaling: the account cannot reserve {self.options.max_calls} calls, so its own limit is the cap"
+        )
+        return 0
+
+    def _build(self, target: str) -> None:
+        is_baked = self.sizing.weights is Weights.IMAGE and target != "front"
+        images.build(
+            self.checkout, target, f"{self.options.name}:{target}", self.settings.model if is_baked else ""
+        )
+
+    def _deploy_storage(self) -> None:
+        self.storage = self.stacks.apply("storage", {})
+
+    def _upload_weights(self) -> None:
+        bucket, folder = self.storage["Bucket"], f"models/{self.footprint.version}"
+        self.model_url = f"s3://{bucket}/{folder}"
+        s3, marker = aws.client("s3"), f"{folder}.complete"
+        with aws.aws_call(self.model_url):
+            if not s3.list_objects_v2(Bucket=bucket, Prefix=marker).get("Contents"):
+                checkpoints.bake(self.settings, self.model_url)
+                s3.put_object(Bucket=bucket, Key=marker, Body=self.settings.names.id.encode())
+
+    def _push(self) -> None:
+        repository = self.stacks.apply("images", {})["RepositoryUri"]
+        self.images = {
+            target: images.push(f"{self.options.name}:{target}", repository) for target in self.images
+        }
+
+    def _deploy_gpu(self, gpu: Gpu) -> None:
+        options = self.options
+        own = {
+            "Image": self.images["gpu"],
+            "GpuMemoryGb": gpu.memory_gb,
+            "InstanceTypes": ",".join(gpu.instance_types),
+            "MemoryMb": gpu.host_mb,
+            "MemoryGbPerVcpu": gpu.gb_per_vcpu,
+            "MaxGpus": options.gpus,
+            "MaxVcpus": gpu.instance_vcpus * (options.gpus + 1),
+            "MaxShards": _SHARDS_PER_GPU * options.gpus,
+            "Readable": parameters.readable(self.account.partition, self.model_places),
+            "Zones": ",".join(self.zones) or ",",
+            "Subnets": ",".join(options.subnet),
+            "SecurityGroups": ",".join(options.security_group),
+        }
+        self.outputs = self.stacks.apply("gpu", self._shared_parameters() | own)
+
+    def _deploy_ordinary(self) -> None:
+        places = [*self.settings.input_prefixes, *(self.model_places if self.sizing.loads_on_cpu else [])]
+        own = {
+            "DeadLettersArn": self.storage["DeadLettersArn"],
+            "Image": self.images[self.ordinary_target],
+            "MemoryMb": self.sizing.memory_mb,
+            "MaxCalls": self.reserved_calls,
+            "MaxShards": min(1000, max(2, self.reserved_calls // 5)),
+            "Readable": parameters.readable(self.account.partition, places),
+            "AlarmTopic": self.options.alarm_topic or "",
+            "GpuFunction": self.outputs.get("GpuFunction", ""),
+            **parameters.from_settings(self.settings, FRONT_SETTINGS),
+        }
+        self.outputs = self.stacks.apply("cpu", self._shared_parameters() | own)
+        if not self.sizing.gpu and (stack := self.stacks.find("gpu")):
+            say(f"Delete {stack.name}, which this shape has no use for...")
+            self.stacks.delete(stack)
+
+    def _shared_parameters(self) -> dict[str, object]:
+        return {
+            **{name: self.storage[name] for name in ("Bucket", "JobsUrl", "JobsArn", "WorkUrl", "WorkArn")},
+            "Model": self.model_url,
+            "ModelName": self.settings.names.id,
+            **parameters.from_settings(self.settings, MODEL_SETTINGS),
+        }

@@ -1,0 +1,43 @@
+"""Takes a deployment down."""
+
+from collections.abc import Callable
+
+from emberline import aws
+from emberline.protocol.errors import EmberlineError, SetupError
+from infra.account import Account
+from infra.stacks import Stacks
+
+
+def destroy(name: str, *, delete_data: bool, confirm: Callable[[str], bool]) -> None:
+    account, stacks = Account.current(), Stacks(name)
+    doomed = [stack for template in ("cpu", "gpu", "images") if (stack := stacks.find(template))]
+    storage = stacks.find("storage")
+    if not (doomed or storage):
+        raise SetupError(f"There is no deployment named {name!r} in the {account}.")
+    bucket = storage.outputs.get("Bucket") if storage else None
+    if storage and delete_data:
+        doomed.append(storage)  # last, when nothing writes to it any more
+    loss = f", and everything in s3://{bucket}" if delete_data and bucket else ""
+    if doomed and not confirm(f"Delete {', '.join(stack.name for stack in doomed)}{loss}, in the {account}?"):
+        raise SetupError("Nothing was deleted.")
+    for stack in doomed:
+        print(f"Delete {stack.name}...", flush=True)
+        if stack is storage and bucket:
+            _empty(bucket)
+        stacks.delete(stack)
+    if bucket and not delete_data:
+        print(f"The data is still in s3://{bucket}. A new deploy takes it up, and --delete-data deletes it.")
+
+
+def _empty(bucket: str) -> None:
+    s3 = aws.client("s3")
+    with aws.aws_call(f"s3://{bucket}"):
+        # By version, in case its owner has switched versioning on. A page is as much as one delete takes.
+        while True:
+            page = s3.list_object_versions(Bucket=bucket)
+            found = [*page.get("Versions", []), *page.get("DeleteMarkers", [])]
+            if not found:
+                return
+            objects = [{"Key": each["Key"], "VersionId": each["VersionId"]} for each in found]
+            if failed := s3.delete_objects(Bucket=bucket, Delete={"Objects": objects}).get("Errors"):
+                raise EmberlineError(f"s3://{bucket} refused a delete: {failed[0]}")

@@ -1,0 +1,9 @@
+#!/bin/sh
+# Arguments go to `emberline`. With none it is Lambda's runtime under Lambda, and a server elsewhere.
+set -eu
+
+if [ $# -eq 0 ]; then
+    if [ -n "${AWS_LAMBDA_RUNTIME_API:-}" ]; then set -- lambda; else set -- serve; fi
+fi
+export EMBERLINE_PORT="${EMBERLINE_PORT:-${PORT:-8000}}"
+exec emberline "$@"

@@ -1,0 +1,82 @@
+"""What a deploy was asked for."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from emberline.protocol.errors import SetupError
+
+# The settings that the templates take, each as a parameter of the same name.
+MODEL_SETTINGS = (
+    "model_aliases",
+    "trust_remote_code",
+    "context_length",
+    "max_output_tokens",
+    "retention_days",
+)
+FRONT_SETTINGS = ("input_prefixes", "wake_seconds", "cpu_fallback")
+DEPLOYED_SETTINGS = ("model_name", *MODEL_SETTINGS, *FRONT_SETTINGS)
+
+ECR_IMAGE = re.compile(r"\d{12}\.dkr\.ecr\.(?P<region>[a-z0-9-]+)\.[a-z.]+/[a-z0-9._/-]+[:@][\w.:-]+")
+_GPU_ONLY = ("front_image", "gpu_memory", "max_gpus", "subnet", "security_group")
+
+
+class Shape(StrEnum):
+    CPU = "cpu"
+    GPU = "gpu"
+
+
+class Weights(StrEnum):
+    IMAGE = "image"
+    S3 = "s3"
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is the flag of that name."""
+
+    name: str
+    shape: Shape
+    image: str | None
+    weights: Weights | None
+    memory_mb: int | None
+    max_calls: int
+    alarm_topic: str | None
+    front_image: str | None
+    gpu_memory: int | None
+    max_gpus: int | None
+    subnet: list[str]
+    security_group: list[str]
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        if self.shape is Shape.CPU and (given := [name for name in _GPU_ONLY if getattr(self, name)]):
+            raise SetupError(f"--{given[0].replace('_', '-')} needs --shape gpu.")
+        if self.shape is Shape.GPU and bool(self.image) != bool(self.front_image):
+            raise SetupError("The gpu shape has two images: give both --image and --front-image, or neither.")
+        if bool(self.subnet) != bool(self.security_group):
+            raise SetupError("Give both --subnet and --security-group, or neither.")
+        for image in self.given_images:
+            if not ECR_IMAGE.fullmatch(image):
+                raise SetupError(
+                    f"Lambda takes images from ECR only, and {image!r} does not look like "
+                    "ACCOUNT.dkr.ecr.REGION.amazonaws.com/NAME:TAG."
+                )
+        if self.alarm_topic and not re.fullmatch(
+            r"arn:[a-z-]+:sns:[a-z0-9-]+:\d{12}:[\w-]+", self.alarm_topic
+        ):
+            raise SetupError(f"--alarm-topic: {self.alarm_topic!r} is not the ARN of an SNS topic.")
+
+    @property
+    def given_images(self) -> list[str]:
+        return [image for image in (self.image, self.front_image) if image]
+
+    @property
+    def gpus(self) -> int:
+        return self.max_gpus or 1
+
+
+def check_name(name: str) -> None:
+    # With the account and the region, it must still make a bucket's name.
+    if not re.fullmatch("[a-z][a-z0-9-]{0,23}", name):
+        raise SetupError(f"--name: {name!r} must be a letter and up to 23 more of a-z, 0-9 and '-'.")

@@ -1,0 +1,101 @@
+"""What a model needs from Lambda, or why it cannot run there."""
+
+from dataclasses import dataclass
+
+from emberline.protocol.errors import SetupError
+from emberline.settings import Settings
+from infra.options import Options, Shape, Weights
+from infra.weighing import Footprint
+
+GB, MIB = 10**9, 2**20
+_CPU_OVERHEAD = 1536 * MIB  # torch, activations and the least KV pool worth having
+_GPU_OVERHEAD = 3072 * MIB  # the same, with CUDA's context
+_LARGEST_FILE_IN_IMAGE = 10 * GB
+# Lambda's limits, less the libraries in an image and some scratch space in /tmp.
+_ROOM_ON_CPU = {Weights.IMAGE: 8 * GB, Weights.S3: 9 * GB}
+_ROOM_ON_GPU = {Weights.IMAGE: 22 * GB, Weights.S3: 33 * GB}
+_BEYOND = "For a bigger model, serve it elsewhere and set EMBERLINE_UPSTREAM_URL."
+
+
+@dataclass(frozen=True)
+class Gpu:
+    memory_gb: int  # as Lambda names it
+    usable_mib: int
+    instance_types: tuple[str, ...]
+    # The function's share of the instance, which must leave some of each for Lambda itself.
+    host_mb: int = 16384
+    gb_per_vcpu: int = 4
+    instance_vcpus: int = 8
+
+
+_GPUS = {
+    16: Gpu(16, 15360, ("g4dn.2xlarge",)),
+    24: Gpu(24, 22888, ("g6.2xlarge", "g5.2xlarge")),
+    48: Gpu(48, 45776, ("g6e.2xlarge",), host_mb=32768, gb_per_vcpu=8),
+}
+
+
+@dataclass(frozen=True)
+class Sizing:
+    gpu: Gpu | None
+    loads_on_cpu: bool  # the ordinary function runs the model, always or as a fallback
+    memory_mb: int  # the ordinary function's
+    weights: Weights
+
+
+def fit(footprint: Footprint, options: Options, settings: Settings) -> Sizing:
+    if settings.cpu_fallback and options.shape is Shape.CPU:
+        raise SetupError("--cpu-fallback needs --shape gpu.")
+    gpu = _choose_gpu(footprint, options.gpu_memory) if options.shape is Shape.GPU else None
+    loads_on_cpu = gpu is None or settings.cpu_fallback
+    memory_mb = options.memory_mb or (10240 if loads_on_cpu else 2048)
+    if loads_on_cpu and (needed := footprint.loaded(4) + _CPU_OVERHEAD) > memory_mb * MIB:
+        advice = "Leave out --cpu-fallback." if gpu else "Try --shape gpu."
+        raise SetupError(
+            f"On a CPU the model needs about {needed // MIB} MB, and the function has {memory_mb} MB. "
+            + (advice if needed > 10240 * MIB else "Raise --memory-mb.")
+        )
+    room = _ROOM_ON_CPU if loads_on_cpu else _ROOM_ON_GPU
+    return Sizing(gpu, loads_on_cpu, memory_mb, _place_weights(footprint, options, settings, room))
+
+
+def _choose_gpu(footprint: Footprint, memory_gb: int | None) -> Gpu:
+    if memory_gb is not None and memory_gb not in _GPUS:
+        raise SetupError(f"--gpu-memory must be 16, 24 or 48, and not {memory_gb}.")
+    needed = footprint.loaded(2) + _GPU_OVERHEAD
+    enough = [gpu.memory_gb for gpu in _GPUS.values() if needed <= gpu.usable_mib * MIB]
+    if not enough:
+        raise SetupError(
+            f"The model needs about {needed / GB:.0f} GB, more than Lambda's GPUs have. {_BEYOND}"
+        )
+    if memory_gb and memory_gb not in enough:
+        raise SetupError(
+            f"The model needs about {needed / GB:.0f} GB on a GPU: use --gpu-memory {enough[0]}."
+        )
+    return _GPUS[memory_gb or max(24, enough[0])]  # the 16 GB card has no bfloat16
+
+
+def _place_weights(
+    footprint: Footprint, options: Options, settings: Settings, room: dict[Weights, int]
+) -> Weights:
+    objection = _why_not_in_image(footprint, options, settings, room[Weights.IMAGE])
+    if options.weights is Weights.IMAGE and objection:
+        raise SetupError(f"The weights cannot go in the image: {objection}. Use --weights s3.")
+    # A given image may hold any model or none, so it is trusted only when told.
+    place = options.weights or (Weights.S3 if objection or options.image else Weights.IMAGE)
+    if place is Weights.S3 and footprint.stored > room[place]:
+        raise SetupError(
+            f"The model's files take {footprint.stored / GB:.0f} GB, "
+            f"and the function's /tmp has room for {room[place] // GB} GB. {_BEYOND}"
+        )
+    return place
+
+
+def _why_not_in_image(footprint: Footprint, options: Options, settings: Settings, room: int) -> str | None:
+    if not options.image and (settings.model_is_folder or settings.model.startswith("s3://")):
+        return "a build fetches them from the hub"
+    if footprint.stored > room:
+        return f"it has room for {room // GB} GB"
+    if max(footprint.file_bytes) > _LARGEST_FILE_IN_IMAGE:
+        return f"Lambda takes no file over {_LARGEST_FILE_IN_IMAGE // GB} GB"
+    return None

@@ -1,0 +1,115 @@
+"""A deployment's CloudFormation stacks: one for each template, named NAME-TEMPLATE."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import takewhile
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from emberline import aws
+from emberline.protocol.errors import EmberlineError, SetupError
+
+_POLL_SECONDS = 5
+_TAG = "emberline"
+
+
+@dataclass(frozen=True)
+class Stack:
+    id: str
+    name: str
+    status: str
+    parameters: dict[str, str]
+    outputs: dict[str, str]
+
+    @property
+    def is_busy(self) -> bool:
+        return self.status.endswith("_IN_PROGRESS")
+
+
+class Stacks:
+    def __init__(self, deployment: str) -> None:
+        self._deployment = deployment
+        self._tag = {"Key": _TAG, "Value": deployment}
+        self._client = aws.client("cloudformation")
+
+    def find(self, template: str) -> Stack | None:
+        return self._describe(f"{self._deployment}-{template}")
+
+    def apply(self, template: str, parameters: Mapping[str, object]) -> dict[str, str]:
+        """Create or update the stack, wait for it, and return its outputs."""
+        stack = self._settle(self.find(template))
+        if (
+            stack and stack.status == "ROLLBACK_COMPLETE"
+        ):  # what a failed creation leaves; it cannot be updated
+            self.delete(stack)
+            stack = None
+        request = {
+            "StackName": f"{self._deployment}-{template}",
+            "TemplateBody": (files("infra") / "templates" / f"{template}.yaml").read_text(),
+            "Parameters": [{"ParameterKey": k, "ParameterValue": str(v)} for k, v in parameters.items()],
+            "Capabilities": ["CAPABILITY_IAM"],
+            "Tags": [self._tag],
+        }
+        with aws.aws_call("CloudFormation"):
+            try:
+                started = (self._client.update_stack if stack else self._client.create_stack)(**request)
+            except ClientError as error:
+                if stack and "No updates are to be performed" in str(error):
+                    return stack.outputs
+                raise
+        result = self._settle(self._describe(started["StackId"]))
+        if result is None or result.status not in ("CREATE_COMPLETE", "UPDATE_COMPLETE"):
+            raise self._failure(result) if result else EmberlineError(f"{request['StackName']} was deleted.")
+        return result.outputs
+
+    def delete(self, stack: Stack) -> None:
+        self._settle(stack)
+        with aws.aws_call("CloudFormation"):
+            self._client.delete_stack(StackName=stack.id)
+        if left := self._settle(self._describe(stack.id)):
+            raise self._failure(left)
+
+    def _settle(self, stack: Stack | None) -> Stack | None:
+        pause = 0.25
+        while stack and stack.is_busy:
+            time.sleep(pause := min(pause * 2, _POLL_SECONDS))
+            stack = self._describe(stack.id)
+        return stack
+
+    def _describe(self, name_or_id: str) -> Stack | None:
+        with aws.aws_call("CloudFormation"):
+            try:
+                [found] = self._client.describe_stacks(StackName=name_or_id)["Stacks"]
+            except ClientError as error:
+                if "does not exist" in str(error):
+                    return None
+                raise
+        if found["StackStatus"] == "DELETE_COMPLETE":
+            return None
+        if self._tag not in found.get("Tags", []):
+            raise SetupError(
+                f"`emberline deploy` did not make the stack {found['StackName']}. Use another --name."
+            )
+        parameters = {each["ParameterKey"]: each["ParameterValue"] for each in found.get("Parameters", [])}
+        outputs = {each["OutputKey"]: each["OutputValue"] for each in found.get("Outputs", [])}
+        return Stack(found["StackId"], found["StackName"], found["StackStatus"], parameters, outputs)
+
+    def _failure(self, stack: Stack) -> EmberlineError:
+        """Names the first resource that failed in the latest operation. The later ones only followed it."""
+        with aws.aws_call("CloudFormation"):
+            pages = self._client.get_paginator("describe_stack_events").paginate(StackName=stack.id)
+            newest_first = pages.search("StackEvents[]")
+            events = list(takewhile(lambda event: not _begins_operation(event, stack), newest_first))
+        failed = [event for event in events if event["ResourceStatus"].endswith("_FAILED")]
+        cause = (
+            f" {failed[-1]['LogicalResourceId']}: {failed[-1].get('ResourceStatusReason')}" if failed else ""
+        )
+        return EmberlineError(f"The stack {stack.name} ended in {stack.status}.{cause}")
+
+
+def _begins_operation(event: dict[str, Any], stack: Stack) -> bool:
+    starts = ("CREATE_IN_PROGRESS", "UPDATE_IN_PROGRESS", "DELETE_IN_PROGRESS")
+    return event["LogicalResourceId"] == stack.name and event["ResourceStatus"] in starts

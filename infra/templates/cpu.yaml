@@ -1,0 +1,231 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: >-
+  Emberline's ordinary function, with its URL, key, sweep and alarms.
+  Alone it runs the model on its CPU. Given a GPU function, it is that function's front.
+
+Parameters:
+  # The storage stack's outputs.
+  Bucket: {Type: String}
+  JobsUrl: {Type: String}
+  JobsArn: {Type: String}
+  WorkUrl: {Type: String}
+  WorkArn: {Type: String}
+  DeadLettersArn: {Type: String}
+
+  Image: {Type: String, Description: "The cpu target in ECR, or for a front the front target."}
+  MemoryMb: {Type: Number, Default: 10240, MinValue: 1024, MaxValue: 10240}
+  MaxCalls: {Type: Number, Default: 50, MinValue: 0, Description: "Reserved concurrency, or 0 for none."}
+  MaxShards: {Type: Number, Default: 10, MinValue: 2, Description: How many of those calls may run shards.}
+  Readable: {Type: String, Default: "", Description: "ARNs of other buckets and objects to read, with commas."}
+  AlarmTopic: {Type: String, Default: "", Description: The ARN of an SNS topic for the alarms.}
+
+  # Each is the EMBERLINE_* setting of that name. An empty one keeps its default.
+  Model: {Type: String, Default: "", Description: "s3://bucket/prefix, or empty for the model in the image."}
+  ModelName: {Type: String, MinLength: 1}
+  ModelAliases: {Type: String, Default: ""}
+  TrustRemoteCode: {Type: String, Default: ""}
+  ContextLength: {Type: String, Default: ""}
+  MaxOutputTokens: {Type: String, Default: ""}
+  RetentionDays: {Type: String, Default: ""}
+  InputPrefixes: {Type: String, Default: ""}
+  GpuFunction: {Type: String, Default: ""}
+  WakeSeconds: {Type: String, Default: ""}
+  CpuFallback: {Type: String, Default: ""}
+
+Conditions:
+  RunsShards: !Equals [!Ref GpuFunction, ""]
+  ModelIsBaked: !Equals [!Ref Model, ""]
+  ReadsElsewhere: !Not [!Equals [!Ref Readable, ""]]
+  Reserves: !Not [!Equals [!Ref MaxCalls, "0"]]
+  Notifies: !Not [!Equals [!Ref AlarmTopic, ""]]
+
+Resources:
+  ApiKey:
+    Type: AWS::SecretsManager::Secret
+    Properties:
+      Description: !Sub The bearer key of ${AWS::StackName}
+      GenerateSecretString: {PasswordLength: 48, ExcludePunctuation: true}
+
+  Logs:
+    Type: AWS::Logs::LogGroup
+    Properties: {RetentionInDays: 30}
+
+  Role:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      Policies:
+        - PolicyName: emberline
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !GetAtt Logs.Arn
+              - Effect: Allow
+                Action: [s3:ListBucket]
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Bucket}
+              - Effect: Allow
+                Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Bucket}/*
+              - Effect: Deny
+                Action: [s3:PutObject, s3:DeleteObject]
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Bucket}/models/*
+              - !If
+                - ReadsElsewhere
+                - {Effect: Allow, Action: [s3:ListBucket, s3:GetObject], Resource: !Split [",", !Ref Readable]}
+                - !Ref AWS::NoValue
+              - Effect: Allow
+                Action: [sqs:SendMessage, sqs:GetQueueAttributes]
+                Resource: [!Ref JobsArn, !Ref WorkArn]
+              - Effect: Allow
+                Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:ChangeMessageVisibility]
+                Resource: !If [RunsShards, [!Ref JobsArn, !Ref WorkArn], [!Ref JobsArn]]
+              - Effect: Allow
+                Action: [secretsmanager:GetSecretValue]
+                Resource: !Ref ApiKey
+              - !If
+                - RunsShards
+                - !Ref AWS::NoValue
+                - {Effect: Allow, Action: [lambda:InvokeFunction], Resource: !Ref GpuFunction}
+
+  Function:
+    Type: AWS::Lambda::Function
+    Properties:
+      PackageType: Image
+      Code: {ImageUri: !Ref Image}
+      Architectures: [x86_64]
+      Role: !GetAtt Role.Arn
+      MemorySize: !Ref MemoryMb
+      EphemeralStorage: {Size: 10240}
+      Timeout: 900
+      ReservedConcurrentExecutions: !If [Reserves, !Ref MaxCalls, !Ref AWS::NoValue]
+      RecursiveLoop: Allow # a long shard hands itself on through the queue, and Lambda would stop the 16th hop
+      LoggingConfig: {LogGroup: !Ref Logs}
+      Environment:
+        Variables:
+          EMBERLINE_API_KEY_SECRET: !Ref ApiKey
+          EMBERLINE_STORE: !Sub s3://${Bucket}
+          EMBERLINE_QUEUE_URL: !Ref JobsUrl
+          EMBERLINE_WORK_QUEUE_URL: !Ref WorkUrl
+          EMBERLINE_MODEL: !If [ModelIsBaked, !Ref AWS::NoValue, !Ref Model]
+          EMBERLINE_MODEL_NAME: !Ref ModelName
+          EMBERLINE_MODEL_ALIASES: !Ref ModelAliases
+          EMBERLINE_TRUST_REMOTE_CODE: !Ref TrustRemoteCode
+          EMBERLINE_CONTEXT_LENGTH: !Ref ContextLength
+          EMBERLINE_MAX_OUTPUT_TOKENS: !Ref MaxOutputTokens
+          EMBERLINE_RETENTION_DAYS: !Ref RetentionDays
+          EMBERLINE_INPUT_PREFIXES: !Ref InputPrefixes
+          EMBERLINE_GPU_FUNCTION: !Ref GpuFunction
+          EMBERLINE_WAKE_SECONDS: !Ref WakeSeconds
+          EMBERLINE_CPU_FALLBACK: !Ref CpuFallback
+
+  # IAM would take the Authorization header, which OpenAI's clients need, so the function checks the key.
+  Url:
+    Type: AWS::Lambda::Url
+    Properties:
+      TargetFunctionArn: !GetAtt Function.Arn
+      AuthType: NONE
+      InvokeMode: RESPONSE_STREAM
+
+  AnyoneReachesUrl:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref Function
+      Principal: "*"
+      Action: lambda:InvokeFunctionUrl
+      FunctionUrlAuthType: NONE
+
+  UrlInvokes:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref Function
+      Principal: "*"
+      Action: lambda:InvokeFunction
+      InvokedViaFunctionUrl: true
+
+  JobsMapping:
+    Type: AWS::Lambda::EventSourceMapping
+    Properties:
+      FunctionName: !Ref Function
+      EventSourceArn: !Ref JobsArn
+      BatchSize: 1
+      FunctionResponseTypes: [ReportBatchItemFailures]
+      ScalingConfig: {MaximumConcurrency: 2}
+
+  WorkMapping:
+    Type: AWS::Lambda::EventSourceMapping
+    Condition: RunsShards
+    Properties:
+      FunctionName: !Ref Function
+      EventSourceArn: !Ref WorkArn
+      BatchSize: 1
+      FunctionResponseTypes: [ReportBatchItemFailures]
+      ScalingConfig: {MaximumConcurrency: !Ref MaxShards}
+
+  Sweep:
+    Type: AWS::Events::Rule
+    Properties:
+      ScheduleExpression: rate(5 minutes)
+      Targets: [{Id: sweep, Arn: !GetAtt Function.Arn}]
+
+  SweepInvokes:
+    Type: AWS::Lambda::Permission
+    Properties:
+      FunctionName: !Ref Function
+      Principal: events.amazonaws.com
+      Action: lambda:InvokeFunction
+      SourceArn: !GetAtt Sweep.Arn
+
+  DeadLettersAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A message kept failing. The sweep makes up for Emberline's own, but not for yours.
+      Namespace: AWS/SQS
+      MetricName: ApproximateNumberOfMessagesVisible
+      Dimensions: [{Name: QueueName, Value: !Select [5, !Split [":", !Ref DeadLettersArn]]}]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: !If [Notifies, [!Ref AlarmTopic], []]
+
+  JobsAgeAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A job has waited for an hour.
+      Namespace: AWS/SQS
+      MetricName: ApproximateAgeOfOldestMessage
+      Dimensions: [{Name: QueueName, Value: !Select [5, !Split [":", !Ref JobsArn]]}]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 3600
+      TreatMissingData: notBreaching
+      AlarmActions: !If [Notifies, [!Ref AlarmTopic], []]
+
+  WorkAgeAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A shard has waited for half of its batch's 24 hours.
+      Namespace: AWS/SQS
+      MetricName: ApproximateAgeOfOldestMessage
+      Dimensions: [{Name: QueueName, Value: !Select [5, !Split [":", !Ref WorkArn]]}]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 43200
+      TreatMissingData: notBreaching
+      AlarmActions: !If [Notifies, [!Ref AlarmTopic], []]
+
+Outputs:
+  Url: {Value: !GetAtt Url.FunctionUrl}
+  ApiKeySecret: {Value: !Ref ApiKey}
+  LogGroup: {Value: !Ref Logs}

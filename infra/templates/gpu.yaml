@@ -1,0 +1,224 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: >-
+  Emberline's GPU function on Lambda Managed Instances, and its network.
+  It has no URL, so only the front's role and the work queue can wake it.
+
+Parameters:
+  # The storage stack's outputs.
+  Bucket: {Type: String}
+  JobsUrl: {Type: String}
+  JobsArn: {Type: String}
+  WorkUrl: {Type: String}
+  WorkArn: {Type: String}
+
+  Image: {Type: String, Description: The gpu target in ECR.}
+  GpuMemoryGb: {Type: Number, Default: 24, AllowedValues: [16, 24, 48]}
+  InstanceTypes: {Type: CommaDelimitedList, Default: "g6.2xlarge,g5.2xlarge"}
+  MemoryMb: {Type: Number, Default: 16384, MaxValue: 32768}
+  MemoryGbPerVcpu: {Type: Number, Default: 4, AllowedValues: [2, 4, 8]}
+  MaxGpus: {Type: Number, Default: 1, MinValue: 1}
+  MaxVcpus: {Type: Number, Default: 16, Description: Leave room for one more instance during an update.}
+  MaxShards: {Type: Number, Default: 4, MinValue: 2, Description: How many calls may run shards at once.}
+  Readable: {Type: String, Default: "", Description: "ARNs of other buckets and objects to read, with commas."}
+
+  Zones: {Type: CommaDelimitedList, Default: ",", Description: "For a new network, two zones that have the GPU."}
+  Subnets: {Type: String, Default: "", Description: "Yours, with commas, in place of a new network."}
+  SecurityGroups: {Type: String, Default: "", Description: The groups to use in your subnets.}
+
+  # Each is the EMBERLINE_* setting of that name. An empty one keeps its default.
+  Model: {Type: String, Default: "", Description: "s3://bucket/prefix, or empty for the model in the image."}
+  ModelName: {Type: String, MinLength: 1}
+  ModelAliases: {Type: String, Default: ""}
+  TrustRemoteCode: {Type: String, Default: ""}
+  ContextLength: {Type: String, Default: ""}
+  MaxOutputTokens: {Type: String, Default: ""}
+  RetentionDays: {Type: String, Default: ""}
+
+Conditions:
+  MakesNetwork: !Equals [!Ref Subnets, ""]
+  ModelIsBaked: !Equals [!Ref Model, ""]
+  ReadsElsewhere: !Not [!Equals [!Ref Readable, ""]]
+
+Resources:
+  Logs:
+    Type: AWS::Logs::LogGroup
+    Properties: {RetentionInDays: 30}
+
+  Role:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      Policies:
+        - PolicyName: emberline
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !GetAtt Logs.Arn
+              - Effect: Allow
+                Action: [s3:ListBucket]
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Bucket}
+              - Effect: Allow
+                Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Bucket}/*
+              - Effect: Deny
+                Action: [s3:PutObject, s3:DeleteObject]
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Bucket}/models/*
+              - !If
+                - ReadsElsewhere
+                - {Effect: Allow, Action: [s3:ListBucket, s3:GetObject], Resource: !Split [",", !Ref Readable]}
+                - !Ref AWS::NoValue
+              - Effect: Allow
+                Action: [sqs:SendMessage, sqs:GetQueueAttributes]
+                Resource: [!Ref JobsArn, !Ref WorkArn]
+              - Effect: Allow
+                Action: [sqs:ReceiveMessage, sqs:DeleteMessage, sqs:ChangeMessageVisibility]
+                Resource: [!Ref WorkArn]
+
+  Function:
+    Type: AWS::Lambda::Function
+    Properties:
+      PackageType: Image
+      Code: {ImageUri: !Ref Image}
+      Architectures: [x86_64]
+      Role: !GetAtt Role.Arn
+      MemorySize: !Ref MemoryMb
+      EphemeralStorage: {Size: 32768} # a model from S3 lands here
+      Timeout: 900
+      AcceleratorConfig: {AcceleratorMemorySize: !Ref GpuMemoryGb}
+      CapacityProviderConfig:
+        LambdaManagedInstancesCapacityProviderConfig:
+          CapacityProviderArn: !GetAtt Capacity.Arn
+          ExecutionEnvironmentMemoryGiBPerVCpu: !Ref MemoryGbPerVcpu
+          PerExecutionEnvironmentMaxConcurrency: 48
+      PublishToLatestPublished: true
+      FunctionScalingConfig: {MinExecutionEnvironments: 0, MaxExecutionEnvironments: !Ref MaxGpus}
+      RecursiveLoop: Allow # a long shard hands itself on through the queue, and Lambda would stop the 16th hop
+      LoggingConfig: {LogGroup: !Ref Logs, LogFormat: JSON}
+      Environment:
+        Variables:
+          EMBERLINE_ALLOW_ANONYMOUS: "true" # IAM guards it, and the front has checked the key
+          EMBERLINE_DEVICE: cuda # fail, rather than crawl on the CPU of a GPU instance
+          EMBERLINE_STORE: !Sub s3://${Bucket}
+          EMBERLINE_QUEUE_URL: !Ref JobsUrl
+          EMBERLINE_WORK_QUEUE_URL: !Ref WorkUrl
+          EMBERLINE_MODEL: !If [ModelIsBaked, !Ref AWS::NoValue, !Ref Model]
+          EMBERLINE_MODEL_NAME: !Ref ModelName
+          EMBERLINE_MODEL_ALIASES: !Ref ModelAliases
+          EMBERLINE_TRUST_REMOTE_CODE: !Ref TrustRemoteCode
+          EMBERLINE_CONTEXT_LENGTH: !Ref ContextLength
+          EMBERLINE_MAX_OUTPUT_TOKENS: !Ref MaxOutputTokens
+          EMBERLINE_RETENTION_DAYS: !Ref RetentionDays
+
+  WorkMapping:
+    Type: AWS::Lambda::EventSourceMapping
+    Properties:
+      FunctionName: !Sub ${Function.Arn}:$LATEST.PUBLISHED
+      EventSourceArn: !Ref WorkArn
+      BatchSize: 1
+      FunctionResponseTypes: [ReportBatchItemFailures]
+      ScalingConfig: {MaximumConcurrency: !Ref MaxShards}
+
+  Capacity:
+    Type: AWS::Lambda::CapacityProvider
+    Metadata:
+      # DependsOn cannot name what may not exist. These references make an instance wait for its way out.
+      Routes: !If [MakesNetwork, [!Ref WayOut, !Ref RoutesOfA, !Ref RoutesOfB], []]
+    Properties:
+      PermissionsConfig: {CapacityProviderOperatorRoleArn: !GetAtt Operator.Arn}
+      InstanceRequirements: {Architectures: [x86_64], AllowedInstanceTypes: !Ref InstanceTypes}
+      CapacityProviderScalingConfig: {MaxVCpuCount: !Ref MaxVcpus}
+      TelemetryConfig:
+        LoggingConfig: {LogGroup: !Ref Logs}
+      VpcConfig:
+        SubnetIds: !If [MakesNetwork, [!Ref SubnetA, !Ref SubnetB], !Split [",", !Ref Subnets]]
+        SecurityGroupIds: !If [MakesNetwork, [!GetAtt OutboundOnly.GroupId], !Split [",", !Ref SecurityGroups]]
+
+  Operator:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: sts:AssumeRole}
+      ManagedPolicyArns:
+        - !Sub arn:${AWS::Partition}:iam::aws:policy/AWSLambdaManagedEC2ResourceOperator
+
+  # The subnets are public and admit nothing. NAT or interface endpoints would cost money while idle.
+  Vpc:
+    Type: AWS::EC2::VPC
+    Condition: MakesNetwork
+    Properties: {CidrBlock: 10.77.0.0/16, EnableDnsHostnames: true, EnableDnsSupport: true}
+
+  OutboundOnly:
+    Type: AWS::EC2::SecurityGroup
+    Condition: MakesNetwork
+    Properties:
+      GroupDescription: HTTPS out, nothing in
+      VpcId: !Ref Vpc
+      SecurityGroupEgress: [{IpProtocol: tcp, FromPort: 443, ToPort: 443, CidrIp: 0.0.0.0/0}]
+
+  SubnetA:
+    Type: AWS::EC2::Subnet
+    Condition: MakesNetwork
+    Properties:
+      VpcId: !Ref Vpc
+      AvailabilityZone: !Select [0, !Ref Zones]
+      CidrBlock: 10.77.0.0/20
+      MapPublicIpOnLaunch: true
+
+  SubnetB:
+    Type: AWS::EC2::Subnet
+    Condition: MakesNetwork
+    Properties:
+      VpcId: !Ref Vpc
+      AvailabilityZone: !Select [1, !Ref Zones]
+      CidrBlock: 10.77.16.0/20
+      MapPublicIpOnLaunch: true
+
+  Gateway:
+    Type: AWS::EC2::InternetGateway
+    Condition: MakesNetwork
+
+  GatewayAttachment:
+    Type: AWS::EC2::VPCGatewayAttachment
+    Condition: MakesNetwork
+    Properties: {VpcId: !Ref Vpc, InternetGatewayId: !Ref Gateway}
+
+  Routes:
+    Type: AWS::EC2::RouteTable
+    Condition: MakesNetwork
+    Properties: {VpcId: !Ref Vpc}
+
+  WayOut:
+    Type: AWS::EC2::Route
+    Condition: MakesNetwork
+    DependsOn: GatewayAttachment
+    Properties: {RouteTableId: !Ref Routes, DestinationCidrBlock: 0.0.0.0/0, GatewayId: !Ref Gateway}
+
+  RoutesOfA:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Condition: MakesNetwork
+    Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetA}
+
+  RoutesOfB:
+    Type: AWS::EC2::SubnetRouteTableAssociation
+    Condition: MakesNetwork
+    Properties: {RouteTableId: !Ref Routes, SubnetId: !Ref SubnetB}
+
+  S3Endpoint:
+    Type: AWS::EC2::VPCEndpoint
+    Condition: MakesNetwork
+    Properties:
+      VpcId: !Ref Vpc
+      VpcEndpointType: Gateway # the free kind
+      ServiceName: !Sub com.amazonaws.${AWS::Region}.s3
+      RouteTableIds: [!Ref Routes]
+
+Outputs:
+  GpuFunction: {Value: !Sub "${Function.Arn}:$LATEST.PUBLISHED"}
+  LogGroup: {Value: !Ref Logs}
