@@ -1,5 +1,6 @@
 """Finds a table's header among its first records, under any title."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import median, mode
@@ -10,6 +11,10 @@ from batch.formats.rows import Unreadable
 _MOST_WORDS_IN_A_NAME = 3
 _MOST_LINES_IN_A_TITLE = 4
 _SENTENCE_ENDS = tuple(".?!。\uff1f\uff01")
+_USUAL_NAME = re.compile(
+    r"(.*[\W_])?(abstract|article|body|comment|content|description|document|e-?mail|feedback|input|instruction"
+    r"|message|paragraph|passage|prompt|query|queries|question|request|review|sentence|task|text|title|tweet)s?"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,16 +85,16 @@ def _header_by_shape(sample: Sequence[Record]) -> Record:
 
 
 def _header_of_one_column(sample: Sequence[Record]) -> Record:
-    """One column has no shape to go by, so the header must read like a name, and its neighbour must not."""
+    """One column has no shape to go by. Its header must be a usual name, or a first prompt could be lost."""
     first, top = sample[0], sample[: _MOST_LINES_IN_A_TITLE + 1]
     usual = median(_words(record) for record in sample[1:] or sample)
     if _words(first) > 1 and not first.filled[0].endswith(_SENTENCE_ENDS):
         below_gap = next((record for record in top[1:] if record.follows_gap), None)
-        if below_gap and _stands_out(below_gap, usual):
+        if below_gap and _is_heading(below_gap, usual):
             return below_gap
     values_are_long = usual >= _MOST_WORDS_IN_A_NAME
     has_rival = values_are_long and len(sample) > 1 and _stands_out(sample[1], usual)
-    if _stands_out(first, usual) and not has_rival:
+    if _is_heading(first, usual) and not has_rival:
         return first
     raise Unreadable(
         "ambiguous_header",
@@ -97,6 +102,10 @@ def _header_of_one_column(sample: Sequence[Record]) -> Record:
         'column "prompt", name it in a template, or save the prompts alone as .txt.',
         first.line,
     )
+
+
+def _is_heading(record: Record, usual_words: float) -> bool:
+    return _stands_out(record, usual_words) and bool(_USUAL_NAME.fullmatch(column_key(record.filled[0])))
 
 
 def _stands_out(record: Record, usual_words: float) -> bool:

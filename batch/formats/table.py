@@ -1,10 +1,11 @@
 """Turns the records of a CSV file or a sheet into rows under their header."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, filterfalse, pairwise
 
 from batch.formats.columns import refuse_duplicates
 from batch.formats.header import Record, find_header
+from batch.formats.margins import check_first_row, check_last_row
 from batch.formats.rows import MAX_LINE_BYTES, Fault, Row
 
 _SAMPLE_RECORDS = 50
@@ -26,11 +27,7 @@ def read_table(
         yield fault
         return
     table = _Table(header, sample[sample.index(header) + 1 :], may_be_short)
-    for item in chain(start[position + 1 :], records):
-        if isinstance(item, Fault):
-            yield item
-        elif not table.skips(item):
-            yield table.read(item)
+    yield from table.rows(chain(start[position + 1 :], records))
 
 
 def take_start(records: Iterator[Record | Fault]) -> list[Record | Fault]:
@@ -55,6 +52,7 @@ class _Table:
         self._header = header
         self._width = header.width
         self._may_be_short = may_be_short
+        self._sample = sample
         self._names = _name_columns(header, sample)
         refuse_duplicates(self._names.values(), header.line)
         self._unnamed = [index for index in range(self._width) if index not in self._names]
@@ -64,11 +62,26 @@ class _Table:
         if len(sampled) == 1 and len(sample) > 1 and min(sampled) > self._width:
             self._lengths |= sampled
 
-    def skips(self, record: Record) -> bool:
-        """Files that were joined repeat their header."""
-        return self._width > 1 and record.cells == self._header.cells
+    def rows(self, records: Iterable[Record | Fault]) -> Iterator[Row | Fault]:
+        for item, following in pairwise(chain(filterfalse(self._repeats_header, records), [None])):
+            if isinstance(item, Record):
+                row = self._read(item)
+                yield row if isinstance(row, Fault) else self._check_margins(item, following is None) or row
+            elif item:
+                yield item
 
-    def read(self, record: Record) -> Row | Fault:
+    def _repeats_header(self, item: Record | Fault) -> bool:
+        """Files that were joined do."""
+        return self._width > 1 and isinstance(item, Record) and item.cells == self._header.cells
+
+    def _check_margins(self, record: Record, is_last: bool) -> Fault | None:
+        if len(self._names) == 1 or not self._sample:
+            return None
+        if record is self._sample[0]:
+            return check_first_row(record, self._sample[1:])
+        return check_last_row(record) if is_last else None
+
+    def _read(self, record: Record) -> Row | Fault:
         cells = record.cells
         if self._may_be_short:
             cells = cells + [""] * (self._width - len(cells))

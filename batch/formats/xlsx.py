@@ -1,6 +1,7 @@
 """The one sheet of a workbook that holds data, as the sheet shows it. Importing this loads openpyxl."""
 
 import errno
+import re
 import struct
 import zlib
 from collections.abc import Collection, Iterator
@@ -11,14 +12,15 @@ from zipfile import BadZipFile, ZipFile
 from openpyxl.utils.cell import column_index_from_string, get_column_letter
 
 from batch.formats.columns import list_names
-from batch.formats.header import Record
+from batch.formats.header import Record, find_wanted_header
 from batch.formats.number_formats import show_number
 from batch.formats.rows import MAX_LINE_BYTES, Fault, Row, Unreadable, line_too_long
 from batch.formats.source import Source
-from batch.formats.table import read_table
+from batch.formats.table import filled_records, read_table, take_start
 from batch.formats.text import byte_length
 from batch.formats.workbook import SharedStrings, Workbook, rich_text, unescape
 
+_NOTES = re.compile(r"read ?me|about|info|notes?|cover|instructions|legend", re.IGNORECASE)
 _DAMAGE = (
     ArithmeticError,
     BadZipFile,
@@ -39,7 +41,7 @@ def read_xlsx(source: Source, wanted: Collection[str]) -> Iterator[Row | Fault]:
             with ZipFile(file) as archive:
                 _refuse_other_archives(archive)
                 book = Workbook(archive, SharedStrings(texts, offsets))
-                if sheet := _sheet_with_data(book):
+                if sheet := _sheet_with_data(book, wanted):
                     yield from read_table(_read_records(book, sheet), wanted, may_be_short=True)
         except _DAMAGE as error:
             # Damage can ask for a negative offset. A full disk or the like is no fault of the file.
@@ -54,12 +56,29 @@ def _refuse_other_archives(archive: ZipFile) -> None:
         raise Unreadable("unsupported_format", message)
 
 
-def _sheet_with_data(book: Workbook) -> str | None:
-    names = [name for name, part in book.sheets.items() if any(_read_records(book, part))]
+def _sheet_with_data(book: Workbook, wanted: Collection[str]) -> str | None:
+    starts = {name: take_start(_read_records(book, part)) for name, part in book.sheets.items()}
+    samples = {name: filled_records(start) for name, start in starts.items() if start}
+    names = _without_side_sheets(samples, wanted)
     if len(names) > 1:
         message = f"Several sheets hold data: {list_names(names)}. Hide or remove all but one."
         raise Unreadable("several_sheets", message)
     return book.sheets[names[0]] if names else None
+
+
+def _without_side_sheets(samples: dict[str, list[Record]], wanted: Collection[str]) -> list[str]:
+    """Notes and look-ups name no wanted column. But a sheet as wide as the table may be the rest of it."""
+    headers = {name: find_wanted_header(sample, wanted) for name, sample in samples.items()}
+    widths = {header.width for header in headers.values() if header}
+    return [
+        name
+        for name, sample in samples.items()
+        if headers[name] or not widths or (_may_continue(sample, widths) and not _NOTES.fullmatch(name))
+    ]
+
+
+def _may_continue(sample: list[Record], widths: set[int]) -> bool:
+    return not sample or any(record.width in widths for record in sample)
 
 
 def _read_records(book: Workbook, sheet: str) -> Iterator[Record | Fault]:

@@ -96,6 +96,26 @@ def test_several_sheets_with_data_are_refused_by_name():
     assert '"Data", "Notes"' in fault.message
 
 
+@pytest.mark.parametrize(
+    ("name", "row", "is_passed_over"),
+    [
+        ("Read me", ["Exported", "today"], True),
+        ("Labels", ["good"], True),
+        ("June", ["id", "Text", "day"], False),
+        ("Sheet2", ["2", "more of the table"], False),
+    ],
+)
+def test_a_sheet_is_passed_over_only_if_it_cannot_be_part_of_the_table(name, row, is_passed_over):
+    def fill(book, _):
+        book.add_worksheet(name).write_row("A1", row)
+        sheet = book.add_worksheet("May")
+        sheet.write_row("A1", ["id", "text"])
+        sheet.write_row("A2", ["1", "Hello"])
+
+    expected = {"id": "1", "text": "Hello"} if is_passed_over else ("several_sheets", None)
+    assert outline(workbook(fill), "a.xlsx", ["text"]) == [expected]
+
+
 def test_empty_and_hidden_sheets_are_passed_over():
     def fill(book, _):
         book.add_worksheet().write_column("A1", ["text", "shown"])
