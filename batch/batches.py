@@ -67,6 +67,9 @@ class Batches:
         if not batch.error_file_id:
             reason = "has no failed lines" if batch.has_ended else "has not ended yet"
             raise Conflict(f"The batch {reason}.", code="nothing_to_retry")
+        if (served := self._depot.settings.names.id) != batch.model:
+            message = f"The batch ran on {batch.model}, so {served} cannot answer the rest of it."
+            raise Conflict(message, code="model_not_found")
         Files(self._depot).get(batch.error_file_id, "error_file_id")
         if not earlier.source.store(self._depot).stat(earlier.source.key):
             raise NotFound("The batch's input is gone.", param="input_file_id", code="file_not_found")

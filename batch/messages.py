@@ -47,6 +47,8 @@ class RequestJob(Job):
 class FileJob(Job, Recipe):
     type: Literal["file"]
     input: Text
+    template: Text | None = None
+    system: Text | None = None
 
 
 class Drop(BaseModel):

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -41,8 +41,7 @@ _SHAPING_REPLIES = {
 def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Path) -> int:
     _check_output(out, file)
     home = Path(".emberline" if settings.store.startswith("s3://") else settings.store).expanduser()
-    with TemporaryDirectory() as scratch:
-        staged = _stage(settings, url, file, recipe, Path(scratch))
+    with _stage(settings, url, file, recipe) as staged, TemporaryDirectory() as scratch:
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
         identity = ids.digest(
             staged.checksum(),
@@ -53,15 +52,15 @@ def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Pa
         if batch.has_ended and not batch.errors:
             output.write_beside_input(out, staged, client, batch)
             _tell(f"Wrote {out}")
+            if batch.request_counts.failed:
+                _tell(f"To run the failed lines again: emberline batch retry {batch.id} --out FILE")
     return _exit_code(batch) if batch.has_ended else _interrupted("The same command resumes it.")
 
 
 def submit(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> int:
     client = _connect(settings, url)
-    with TemporaryDirectory() as scratch:
-        staged = _stage(settings, url, file, recipe, Path(scratch))
-        print(start(client, staged, client.upload(staged.requests, staged.name)).id)
-    return SUCCESS
+    with _stage(settings, url, file, recipe) as staged:
+        return _hand_in(settings, url, start(client, staged, client.upload(staged)))
 
 
 def status(settings: Settings, url: str | None, batch_id: str, *, as_json: bool) -> int:
@@ -92,8 +91,7 @@ def cancel(settings: Settings, url: str | None, batch_id: str) -> int:
 
 def retry(settings: Settings, url: str | None, batch_id: str, out: Path | None) -> int:
     if out is None:
-        print(_connect(settings, url).retry(batch_id, uuid.uuid4().hex).id)
-        return SUCCESS
+        return _hand_in(settings, url, _connect(settings, url).retry(batch_id, uuid.uuid4().hex))
     _check_output(out)
     with TemporaryDirectory() as scratch:
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
@@ -106,12 +104,19 @@ def _connect(settings: Settings, url: str | None) -> Client:
     return RemoteClient(url, key) if url else DirectClient(Depot.open(settings))
 
 
-def _stage(settings: Settings, url: str | None, file: Path, recipe: Recipe, scratch: Path) -> Staged:
+def _stage(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> AbstractContextManager[Staged]:
     if url is None:
-        return stage(file, scratch, recipe, settings.names)
+        return stage(file, recipe, settings.names)
     # Only the server knows its names. A model that the user chose goes along, to be checked there.
     chosen = settings.names.id if "model" in settings.model_fields_set else None
-    return stage(file, scratch, recipe, ModelNames(id="", aliases=("*",)), chosen)
+    return stage(file, recipe, ModelNames(id="", aliases=("*",)), chosen)
+
+
+def _hand_in(settings: Settings, url: str | None, batch: Batch) -> int:
+    print(batch.id)
+    if url is None:
+        _tell(f"Queued in {settings.store}, for an `emberline serve` or `emberline worker` of {batch.model}.")
+    return SUCCESS
 
 
 def _see_through(client: Client, batch: Batch) -> Batch:

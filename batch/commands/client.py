@@ -1,14 +1,14 @@
 """What the commands need from a deployment, reached directly or over HTTP."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Protocol
 
 from batch.batches import Batches
+from batch.commands.staging import Staged
 from batch.depot import Depot
 from batch.files import Files, content_key
 from batch.pipeline.advance import advance
-from batch.store import chunks_of, read_chunks
+from batch.store import read_chunks
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.files import FileCreate
 
@@ -16,7 +16,7 @@ from emberline.protocol.files import FileCreate
 class Client(Protocol):
     """Calls with the same `key` start one batch between them."""
 
-    def upload(self, path: Path, name: str) -> str: ...
+    def upload(self, staged: Staged) -> str: ...
     def download(self, file_id: str) -> Iterator[bytes]: ...
     def create(self, request: BatchCreate, key: str) -> Batch: ...
     def retry(self, batch_id: str, key: str) -> Batch: ...
@@ -33,9 +33,8 @@ class DirectClient(Batches):
         super().__init__(depot, expiring=expiring)
         self._files = Files(depot)
 
-    def upload(self, path: Path, name: str) -> str:
-        with path.open("rb") as stream:
-            return self._files.create(FileCreate(filename=name, purpose="batch"), chunks_of(stream)).id
+    def upload(self, staged: Staged) -> str:
+        return self._files.create(FileCreate(filename=staged.name, purpose="batch"), staged.requests()).id
 
     def download(self, file_id: str) -> Iterator[bytes]:
         return read_chunks(self._depot.store, content_key(self._files.get(file_id).id))

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Iterator
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
+from batch.commands.answers import Answer, Json, answer_of
 from batch.commands.client import Client
 from batch.commands.staging import Staged
 from batch.formats.writing import write_table
@@ -13,10 +13,7 @@ from batch.store import stream_of
 from emberline.protocol.batches import Batch
 from emberline.protocol.errors import ApiError
 
-Json = dict[str, Any]
-
 _RESULT_FIELDS = ["id", "custom_id", "response", "error"]
-_ANSWER_COLUMNS = ["response", "finish_reason", "error"]
 
 
 def finished_rows(client: Client, batch: Batch) -> Iterator[Json]:
@@ -29,8 +26,8 @@ def write_results(path: Path, results: Iterable[Json]) -> None:
     if path.suffix.lower() == ".jsonl":
         write_table(path, _RESULT_FIELDS, results)
         return
-    columns = ["custom_id", *_ANSWER_COLUMNS]
-    rows = (dict(zip(columns, [each["custom_id"], *_answer(each)], strict=True)) for each in results)
+    columns = ["custom_id", *Answer._fields]
+    rows = (dict(zip(columns, [each["custom_id"], *answer_of(each)], strict=True)) for each in results)
     write_table(path, columns, rows)
 
 
@@ -39,8 +36,8 @@ def write_beside_input(path: Path, staged: Staged, client: Client, batch: Batch)
     if staged.is_openai:
         write_results(path, (result for _, result in pairs))
         return
-    added = [_unused_name(name, staged.columns) for name in _ANSWER_COLUMNS]
-    rows = (fields | dict(zip(added, _answer(result), strict=True)) for fields, result in pairs)
+    added = [_unused_name(name, staged.columns) for name in Answer._fields]
+    rows = (fields | dict(zip(added, answer_of(result), strict=True)) for fields, result in pairs)
     write_table(path, [*staged.columns, *added], rows)
 
 
@@ -65,15 +62,6 @@ def _in_input_order(
             yield fields, failure
         else:
             raise ApiError(f"The batch's files have no row for {custom_id!r}.")
-
-
-def _answer(result: Json) -> tuple[str | None, str | None, str | None]:
-    body = result["response"]["body"] if result["response"] else result
-    if body.get("error"):
-        return None, None, body["error"]["message"]
-    texts = [choice["message"]["content"] for choice in body["choices"]]
-    response = texts[0] if len(texts) == 1 else json.dumps(texts, ensure_ascii=False)
-    return response, body["choices"][0]["finish_reason"], None
 
 
 def _unused_name(name: str, columns: Iterable[str]) -> str:

@@ -4,11 +4,12 @@ import json
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import httpx2
 
+from batch.commands.staging import Staged
+from batch.store import stream_of
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.errors import InvalidRequest, NotFound, SetupError, Unavailable
 from emberline.protocol.pages import Page
@@ -25,12 +26,12 @@ class RemoteClient:
         self._auth = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self._http = httpx2.Client(timeout=httpx2.Timeout(600, connect=10), follow_redirects=True)
 
-    def upload(self, path: Path, name: str) -> str:
-        request = {"filename": name, "purpose": "batch", "bytes": path.stat().st_size}
+    def upload(self, staged: Staged) -> str:
+        request = {"filename": staged.name, "purpose": "batch", "bytes": staged.size}
         upload = f"uploads/{self._json('POST', 'uploads', json=request)['id']}"
-        with path.open("rb") as stream:
-            parts = iter(lambda: stream.read(_PART_BYTES), b"")
-            part_ids = [self._json("POST", f"{upload}/parts", files={"data": part})["id"] for part in parts]
+        stream = stream_of(staged.requests())
+        parts = iter(lambda: stream.read(_PART_BYTES), b"")
+        part_ids = [self._json("POST", f"{upload}/parts", files={"data": part})["id"] for part in parts]
         return str(self._json("POST", f"{upload}/complete", json={"part_ids": part_ids})["file"]["id"])
 
     def download(self, file_id: str) -> Iterator[bytes]:

@@ -44,7 +44,7 @@ def resume_or_start(client: Client, staged: Staged, folder: Path, identity: str)
     with suppress(NotFound):  # past retention
         if (earlier := Bookmark.find(store, key)) and _is_of_use(client, batch := batch_of(earlier)):
             return batch
-    fresh = Bookmark(file_id=client.upload(staged.requests, staged.name))
+    fresh = Bookmark(file_id=client.upload(staged))
     fresh.overwrite(store, key)
     return batch_of(fresh)
 

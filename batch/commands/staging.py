@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 from batch.formats.jsonl import dump_line
 from batch.formats.prompts import Recipe, read_requests
 from batch.formats.rows import MAX_LINE_BYTES, Fault, Row, line_too_long
-from batch.pipeline.checks import MAX_ERRORS, check_lines
+from batch.pipeline.checks import MAX_ERRORS, check_lines, find_endpoint
+from batch.store import chunks_of
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.models import ModelNames
 
@@ -23,45 +27,47 @@ class Staged:
     """A snapshot, so that editing the file during a long run cannot shift the rows of the output."""
 
     name: str
-    folder: Path
+    request_file: IO[bytes]
+    row_file: IO[bytes]
     endpoint: str = CHAT
     columns: dict[str, None] = field(default_factory=dict)
     is_openai: bool = True  # every row already was a batch line
 
+    def requests(self) -> Iterator[bytes]:
+        self.request_file.seek(0)
+        return chunks_of(self.request_file)
+
     @property
-    def requests(self) -> Path:
-        return self.folder / "requests.jsonl"
+    def size(self) -> int:
+        return self.request_file.seek(0, os.SEEK_END)
 
     def checksum(self) -> str:
-        with self.requests.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
+        checksum = hashlib.sha256()
+        for chunk in self.requests():
+            checksum.update(chunk)
+        return checksum.hexdigest()
 
     def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's `custom_id` and its fields, in order."""
-        with (self.folder / "rows.jsonl").open("rb") as stream:
-            yield from map(json.loads, stream)
+        self.row_file.seek(0)
+        return map(json.loads, self.row_file)
 
 
-def stage(path: Path, folder: Path, recipe: Recipe, names: ModelNames, model: str | None = None) -> Staged:
+@contextmanager
+def stage(path: Path, recipe: Recipe, names: ModelNames, model: str | None = None) -> Iterator[Staged]:
     """Refuses a bad file here, where its faults still carry the user's own line numbers."""
-    staged = Staged(f"{path.stem}.jsonl", folder)
-    with staged.requests.open("wb") as requests, (folder / "rows.jsonl").open("wb") as rows:
-        copied = _copy(
-            read_requests(lambda: path.open("rb"), path.name, recipe), staged, model, requests, rows
-        )
+    with TemporaryFile() as requests, TemporaryFile() as rows:  # nameless, so that no kill leaves them behind
+        staged = Staged(f"{path.stem}.jsonl", requests, rows)
+        copied = _copy(read_requests(lambda: path.open("rb"), path.name, recipe), staged, model)
+        staged.endpoint, copied = find_endpoint(copied, CHAT)
         checked = check_lines(copied, staged.endpoint, names)
-        faults = list(islice((item for item in checked if isinstance(item, Fault)), MAX_ERRORS))
-    if faults:
-        raise InvalidRequest("\n  ".join([f"{path} was refused:", *(fault.message for fault in faults)]))
-    return staged
+        if faults := list(islice((item for item in checked if isinstance(item, Fault)), MAX_ERRORS)):
+            raise InvalidRequest("\n  ".join([f"{path} was refused:", *(fault.message for fault in faults)]))
+        yield staged
 
 
 def _copy(
-    items: Iterator[tuple[Row, Row] | Fault],
-    staged: Staged,
-    model: str | None,
-    requests: BinaryIO,
-    rows: BinaryIO,
+    items: Iterator[tuple[Row, Row] | Fault], staged: Staged, model: str | None
 ) -> Iterator[Row | Fault]:
     for item in items:
         if isinstance(item, Fault):
@@ -71,8 +77,8 @@ def _copy(
         if model and isinstance(body := request.fields.get("body"), dict):
             request = Row(request.line, request.fields | {"body": {"model": model} | body})
         line = dump_line(request.fields)
-        requests.write(line)
-        rows.write(dump_line([request.fields.get("custom_id"), row.fields]))
+        staged.request_file.write(line)
+        staged.row_file.write(dump_line([request.fields.get("custom_id"), row.fields]))
         staged.columns |= dict.fromkeys(row.fields)
         staged.is_openai &= row.fields.keys() == request.fields.keys()
         yield request if len(line) <= MAX_LINE_BYTES else line_too_long(request.line)

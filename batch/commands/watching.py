@@ -10,7 +10,7 @@ from batch.commands.client import Client
 from batch.worker import off_loop
 from emberline.protocol.batches import Batch
 
-_POLL_SECONDS = 0.5
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5  # seconds: on AWS, each poll of a long batch is paid for
 
 
 async def watch(client: Client, batch: Batch) -> None:
@@ -24,8 +24,10 @@ async def watch(client: Client, batch: Batch) -> None:
     with Progress(*columns, console=Console(stderr=True), speed_estimate_period=120) as progress:
         # Starting from what is already done keeps a resumed run's rate honest.
         task = progress.add_task(batch.status, total=None, completed=_done(batch), rate="")
+        pause = _SHORTEST_PAUSE
         while not batch.has_ended:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.02, _LONGEST_PAUSE)
             batch = await off_loop(client.get, batch.id)
             speed = progress.tasks[0].speed
             progress.update(

@@ -147,14 +147,17 @@ def _own_body(fields: Fields, messages: list[Any], template: Template | None) ->
 
 def _with_recipe(request: Fields, recipe: Recipe) -> Fields:
     body = request.get("body")
-    if not isinstance(body, dict) or not ("messages" in body or "prompt" in body):
+    is_response = request.get("url") == "/v1/responses"
+    if not isinstance(body, dict) or not (is_response or "messages" in body or "prompt" in body):
         return request
     body = dict(body)
     if isinstance(body.get("messages"), list):
         body["messages"] = _with_system(body["messages"], recipe.system)
-    has_limit = body.get("max_tokens") is not None or body.get("max_completion_tokens") is not None
-    if recipe.max_tokens is not None and not has_limit:
-        body["max_tokens"] = recipe.max_tokens
+    elif is_response and recipe.system and body.get("instructions") is None:
+        body["instructions"] = recipe.system
+    limits = ["max_output_tokens"] if is_response else ["max_tokens", "max_completion_tokens"]
+    if recipe.max_tokens is not None and all(body.get(name) is None for name in limits):
+        body[limits[0]] = recipe.max_tokens
     if recipe.temperature is not None and body.get("temperature") is None:
         body["temperature"] = recipe.temperature
     return {**request, "body": body}

@@ -63,7 +63,8 @@ class _Table:
             self._lengths |= sampled
 
     def rows(self, records: Iterable[Record | Fault]) -> Iterator[Row | Fault]:
-        for item, following in pairwise(chain(filterfalse(self._repeats_header, records), [None])):
+        items = filterfalse(self._repeats_header, records)
+        for item, following in pairwise(chain(items, [None])):
             if isinstance(item, Record):
                 row = self._read(item)
                 yield row if isinstance(row, Fault) else self._check_margins(item, following is None) or row

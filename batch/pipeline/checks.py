@@ -3,12 +3,14 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import chain, islice
 from typing import Any
 
 from batch.formats.rows import Fault, Row
 from batch.pipeline.ledger import Line
 from emberline.protocol.errors import NotFound
 from emberline.protocol.models import ModelNames
+from emberline.service import ENDPOINTS
 
 MAX_LINES = 1_000_000
 MAX_ERRORS = 100
@@ -20,6 +22,13 @@ _FIELDS = {
     "url": (str, "a string"),
     "body": (dict, "an object"),
 }
+
+
+def find_endpoint(rows: Iterator[Row | Fault], default: str) -> tuple[str, Iterator[Row | Fault]]:
+    """For a file that comes with no endpoint: its first line's, if that is served, and all the rows again."""
+    first = list(islice(rows, 1))
+    url = first[0].fields.get("url") if first and isinstance(first[0], Row) else None
+    return url if isinstance(url, str) and url in ENDPOINTS else default, chain(first, rows)
 
 
 def check_lines(rows: Iterable[Row | Fault], endpoint: str, names: ModelNames) -> Iterator[Line | Fault]:

@@ -22,7 +22,7 @@ class Order(Record):
     id: str
     created_at: int
     expires_at: int | None  # None: a local run, which no sweep touches
-    endpoint: str
+    endpoint: str  # with a recipe, only the default: the file's first line decides
     names: ModelNames
     input_file_id: str
     source: Source
@@ -43,6 +43,7 @@ class Manifest(Record):
 
     at: int
     attempt: str
+    endpoint: str
     shards: int = 0
     lines: int = 0
     errors: list[BatchError] = []

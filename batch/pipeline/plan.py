@@ -12,7 +12,7 @@ from batch.files import MAX_FILE_BYTES, content_key
 from batch.formats.jsonl import read_jsonl
 from batch.formats.prompts import read_requests
 from batch.formats.rows import Fault, Row
-from batch.pipeline.checks import MAX_ERRORS, check_lines
+from batch.pipeline.checks import MAX_ERRORS, check_lines, find_endpoint
 from batch.pipeline.ledger import Ledger, Line, Manifest, Order, Shard
 from batch.record import Record
 from batch.store import Missing
@@ -28,31 +28,36 @@ def plan(depot: Depot, ledger: Ledger, order: Order) -> Manifest:
     """Each attempt cuts under a prefix of its own and one manifest wins, so cuts never mix."""
     attempt = secrets.token_hex(8)
     attempts = f"{ledger.work}attempts/"
+    cut = _Cut(order.endpoint)
     if order.is_overdue(depot.now()) and len(list(depot.store.keys(attempts))) >= _ATTEMPTS_WHEN_OVERDUE:
         # Even a file that kills every planner must let its batch end.
-        cut = _Cut([Fault("unreadable_file", "Every attempt to read the file failed or ran out of time.")])
+        cut.faults.append(
+            Fault("unreadable_file", "Every attempt to read the file failed or ran out of time.")
+        )
     else:
         Record().overwrite(depot.store, attempts + attempt)
-        cut = _Cut([])
-        for shard in cut.shards(_input_lines(depot, order)):
+        for shard in cut.shards(depot, order):
             shard.overwrite(depot.store, ledger.shard_key(attempt, cut.shard_count - 1))
     errors = [BatchError(**asdict(fault)) for fault in cut.faults]
     shards, lines = (0, 0) if errors else (cut.shard_count, cut.line_count)
     return ledger.commit_manifest(
-        Manifest(at=depot.now(), attempt=attempt, shards=shards, lines=lines, errors=errors)
+        Manifest(
+            at=depot.now(), attempt=attempt, endpoint=cut.endpoint, shards=shards, lines=lines, errors=errors
+        )
     )
 
 
 class _Cut:
-    def __init__(self, faults: list[Fault]) -> None:
-        self.faults = faults
+    def __init__(self, endpoint: str) -> None:
+        self.endpoint = endpoint
+        self.faults: list[Fault] = []
         self.shard_count = 0
         self.line_count = 0
 
-    def shards(self, items: Iterable[Line | Fault]) -> Iterator[Shard]:
+    def shards(self, depot: Depot, order: Order) -> Iterator[Shard]:
         lines: list[Line] = []
         size = 0
-        for line, line_size in self._sound_lines(items):
+        for line, line_size in self._sound_lines(self._read(depot, order)):
             lines.append(line)
             size += line_size
             most = min(MOST_LINES, max(FEWEST_LINES, self.line_count // GROWTH))
@@ -84,17 +89,22 @@ class _Cut:
                     return
                 yield item, size
 
-
-def _input_lines(depot: Depot, order: Order) -> Iterator[Line | Fault]:
-    try:
-        lines = check_lines(_rows(depot, order), order.endpoint, order.names)
-        yield from _only_named(lines, depot, order.only_ids_in) if order.only_ids_in else lines
-    except Missing:
-        yield Fault("file_not_found", "The input was deleted or replaced before it could be read.")
+    def _read(self, depot: Depot, order: Order) -> Iterator[Line | Fault]:
+        try:
+            rows = _rows(depot, order)
+            if order.recipe:
+                self.endpoint, rows = find_endpoint(rows, order.endpoint)
+            lines = check_lines(rows, self.endpoint, order.names)
+            yield from _only_named(lines, depot, order.only_ids_in) if order.only_ids_in else lines
+        except Missing:
+            yield Fault("file_not_found", "The input was deleted or replaced before it could be read.")
 
 
 def _rows(depot: Depot, order: Order) -> Iterator[Row | Fault]:
-    if order.recipe is None:
+    stat = order.source.store(depot).stat(order.source.key)
+    if stat and stat.size > MAX_FILE_BYTES:  # nothing has yet measured a file that was dropped in the inbox
+        yield Fault("file_too_large", f"The file is over the limit of {MAX_FILE_BYTES:,} bytes.")
+    elif order.recipe is None:
         with order.source.open(depot) as stream:
             yield from read_jsonl(stream)
     else:

@@ -17,7 +17,7 @@ def describe(order: Order, manifest: Manifest | None, verdict: Verdict | None, t
     """The batch up to the moment at which it ends."""
     batch = Batch(
         id=order.id,
-        endpoint=order.endpoint,
+        endpoint=(manifest or order).endpoint,
         model=order.names.id,
         input_file_id=order.input_file_id,
         status="validating",

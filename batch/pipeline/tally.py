@@ -77,9 +77,11 @@ def _count(result: Result) -> Tally:
     if not result.succeeded:
         return Tally(failed=1)
     usage = result.body.get("usage") or {}
+    # The Responses API has names of its own for the same counts.
+    given, made = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
     return Tally(
         completed=1,
-        input_tokens=usage.get("prompt_tokens", 0),
-        output_tokens=usage.get("completion_tokens", 0),
-        cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0),
+        input_tokens=usage.get(f"{given}_tokens") or 0,
+        output_tokens=usage.get(f"{made}_tokens") or 0,
+        cached_tokens=(usage.get(f"{given}_tokens_details") or {}).get("cached_tokens") or 0,
     )

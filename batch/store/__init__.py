@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, NamedTuple, Protocol, cast
+from typing import IO, Any, BinaryIO, NamedTuple, Protocol, cast
 from urllib.parse import quote
 
 CHUNK_BYTES = 2**20
@@ -76,7 +76,7 @@ def read_chunks(store: Store, *keys: str) -> Iterator[bytes]:
             yield from chunks_of(stream)
 
 
-def chunks_of(stream: BinaryIO) -> Iterator[bytes]:
+def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
     while chunk := stream.read(CHUNK_BYTES):
         yield chunk
 

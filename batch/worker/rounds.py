@@ -15,17 +15,21 @@ from emberline.service import ENDPOINTS, Service
 
 log = logging.getLogger(__name__)
 
+_PROMPT_FIELDS = ("messages", "prompt", "instructions", "input")
 _CONVICTED = (
     f"Run alone {STRIKES_ALONE} times, this line always failed, killed its worker or ran out of time."
 )
 
 
 class Rounds:
-    def __init__(self, service: Service, lanes: Lanes, claim: Claim, order: Order, lines: list[Line]) -> None:
+    def __init__(
+        self, service: Service, lanes: Lanes, claim: Claim, order: Order, endpoint: str, lines: list[Line]
+    ) -> None:
         self._service = service
         self._lanes = lanes
         self._claim = claim
         self._order = order
+        self._request_type = ENDPOINTS[endpoint]
         self._lines = lines
         self._before_charge: Blame | None = None
         self.round_began: float | None = None  # on the event loop's clock
@@ -55,7 +59,9 @@ class Rounds:
     def _todo(self) -> list[int]:
         """Sorted, so that prompts which begin alike meet in the prefix cache."""
         todo = [line for line in range(len(self._lines)) if line not in self._claim.results]
-        return sorted(todo, key=lambda line: str(self._lines[line].body.get("messages")))
+        return sorted(
+            todo, key=lambda line: str([self._lines[line].body.get(name) for name in _PROMPT_FIELDS])
+        )
 
     async def _start_in_company(self, group: asyncio.TaskGroup, lines: list[int]) -> None:
         await self._charge(None, lines)
@@ -80,7 +86,7 @@ class Rounds:
 
     async def _answer(self, line: int) -> None:
         try:
-            request = ENDPOINTS[self._order.endpoint].parse(self._lines[line].body)
+            request = self._request_type.parse(self._lines[line].body)
             reply = await self._service.prepare(request, Priority.BATCH, self._order.names)
             self._claim.add(Result(line=line, status=200, body=await reply.whole()))
         except InvalidRequest as error:

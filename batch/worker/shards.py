@@ -94,7 +94,7 @@ class ShardRunner:
         self, work: _Assignment, lines: list[Line], deadline: float, on_all_started: Callable[[], None]
     ) -> None:
         claim = Claim(self._depot, work.log)
-        rounds = Rounds(self._service, self._lanes, claim, work.order, lines)
+        rounds = Rounds(self._service, self._lanes, claim, work.order, work.manifest.endpoint, lines)
         loop = asyncio.get_running_loop()
         deadline = loop.time() + deadline - self._depot.clock()
         halfway = (loop.time() + deadline) / 2

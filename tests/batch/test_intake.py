@@ -10,7 +10,7 @@ from batch.depot import Depot
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import Forbidden, NotFound
 from tests.support.batches import CHAT, jsonl, numbered, parse_rows, reply_text
-from tests.support.memory import drain
+from tests.support.memory import drain, memory_depot
 from tests.support.processes import eventually
 from tests.support.serving import settings_for, user
 
@@ -77,6 +77,13 @@ def test_a_refused_drop_leaves_its_reason(depot, drop):
     assert (batch["status"], batch["errors"]["data"][0]["code"]) == ("failed", "missing_prompt")
 
 
+def test_too_large_a_drop_is_refused_unread(depot, drop, monkeypatch):
+    monkeypatch.setattr("batch.pipeline.plan.MAX_FILE_BYTES", 100)
+    send(depot, drop("large.jsonl", b"x\n" * 51))
+    [[batch]] = outbox(depot).values()
+    assert [error["code"] for error in batch["errors"]["data"]] == ["file_too_large"]
+
+
 def test_a_request_on_the_queue_is_answered_at_a_known_key(depot):
     job = {"version": 1, "type": "request", "id": "good", "body": {"messages": user("hello")}}
     send(depot, job, job, job | {"id": "bad", "body": {}}, job | {"id": "alien", "body": {"model": "gpt-5"}})
@@ -115,11 +122,13 @@ def test_a_message_can_point_to_a_file(depot, aws):
         ({"type": "request", "id": "a", "body": {}, "url": "/v1/videos"}, "/v1/videos"),
         ({"type": "file", "id": "a", "input": "inbox/a", "temlate": "x"}, "'temlate'"),
         ({"type": "file", "id": "a", "input": "s3://elsewhere/a"}, "outside"),
+        ({"type": "file", "id": "a", "input": "inbox/a", "template": "\ud800{x}"}, "'template'"),
         ({"type": "advance", "batch_id": "../x"}, "'batch_id'"),
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_malformed_message_is_set_aside_and_blocks_nothing(depot, message, reason):
+def test_a_malformed_message_is_set_aside_and_blocks_nothing(message, reason):
+    depot = memory_depot()
     send(depot, message, {"type": "request", "id": "next", "body": {"messages": user("hi")}})
     (key, [rejection]), (answered, _) = outbox(depot).items()
     assert (key.startswith("_rejected/"), answered) == (True, "next.json")

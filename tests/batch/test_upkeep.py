@@ -10,7 +10,7 @@ from batch.files import Files
 from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES
 from batch.pipeline.sweep import sweep
 from emberline.protocol.batches import BatchCreate
-from emberline.protocol.errors import InvalidRequest, NotFound
+from emberline.protocol.errors import Conflict, InvalidRequest, NotFound
 from emberline.protocol.files import FileCreate
 from tests.support.batches import CHAT, jsonl, line, numbered, parse_rows
 from tests.support.memory import drain, memory_depot
@@ -110,7 +110,14 @@ def test_a_worker_for_another_model_leaves_the_shards_alone(depot):
     assert status(depot, batch).request_counts.completed == 3
 
 
-def test_a_status_poll_reads_no_results(depot, monkeypatch):
+def test_failed_lines_are_not_retried_on_another_model(depot):
+    batch = submit(depot, [line("a", "x", n=0)])
+    drain(depot)
+    with pytest.raises(Conflict, match=batch.model):
+        Batches(replace(depot, settings=settings_for(model="other/model"))).retry(batch.id)
+
+
+def test_a_status_poll_reads_no_results(depot):
     batch = submit(depot, numbered(100))
     drain(depot, most=3)
     for key in [key for key in depot.store.keys("work/") if "/tally/" not in key]:

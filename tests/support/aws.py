@@ -1,5 +1,6 @@
 """S3 and SQS, emulated by MiniStack."""
 
+import functools
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,9 @@ def running_emulator(folder):
         yield f"http://127.0.0.1:{port}"
 
 
+_session = functools.cache(boto3.Session)  # each one parses the services' descriptions anew
+
+
 @dataclass
 class Aws:
     s3: Any
@@ -34,8 +38,7 @@ class Aws:
 
     @classmethod
     def create(cls, name):
-        session = boto3.Session()
-        s3, sqs = session.client("s3"), session.client("sqs")
+        s3, sqs = _session().client("s3"), _session().client("sqs")
         s3.create_bucket(Bucket=name)
         return cls(s3, sqs, name, sqs.create_queue(QueueName=name)["QueueUrl"])
 

@@ -1,0 +1,44 @@
+"""A result row as three cells of a table, whichever endpoint answered."""
+
+import json
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+
+class Answer(NamedTuple):
+    response: str | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+
+
+def answer_of(result: Json) -> Answer:
+    body = result["response"]["body"] if result["response"] else result
+    if body.get("error"):
+        return Answer(error=body["error"]["message"])
+    if "choices" in body:
+        return Answer(
+            _cell([_said(choice) for choice in body["choices"]]), body["choices"][0]["finish_reason"]
+        )
+    if "output" in body:
+        reason = (body.get("incomplete_details") or {}).get("reason") or body["status"]
+        return Answer(_cell([_output(body["output"])]), reason)
+    return Answer(_cell([item["embedding"] for item in body["data"]]))
+
+
+def _said(choice: Json) -> Any:
+    if message := choice.get("message"):
+        return message.get("tool_calls") or message["content"]
+    return choice["text"]
+
+
+def _output(items: list[Json]) -> Any:
+    calls = [item for item in items if item["type"] == "function_call"]
+    parts = (part for item in items if item["type"] == "message" for part in item["content"])
+    return calls or "".join(part.get("text", "") for part in parts)
+
+
+def _cell(values: list[Any]) -> str | None:
+    """One text stays as it is. Several, or anything else, are written as JSON."""
+    value = values[0] if len(values) == 1 else values
+    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,102 @@
+"""Batches of endpoints other than chat."""
+
+import json
+
+import pytest
+
+from batch.batches import Batches
+from batch.commands.answers import answer_of
+from batch.commands.staging import stage
+from batch.formats.prompts import Recipe
+from batch.pipeline.results import Result
+from batch.pipeline.tally import Tally
+from emberline.protocol.chat import ChatRequest
+from emberline.protocol.errors import InvalidRequest
+from emberline.service import ENDPOINTS
+from tests.support.batches import jsonl, line
+from tests.support.memory import drain, memory_depot
+from tests.support.serving import settings_for
+
+OTHER = "/v1/other"
+CALL = {"type": "function_call", "name": "f", "arguments": "{}"}
+SAID = {"type": "message", "content": [{"type": "output_text", "text": "Hi"}]}
+
+
+@pytest.fixture(autouse=True)
+def other_endpoint(monkeypatch):
+    monkeypatch.setitem(ENDPOINTS, OTHER, ChatRequest)
+
+
+def staged_from(tmp_path, lines, **recipe):
+    (path := tmp_path / "in.jsonl").write_bytes(jsonl(lines))
+    return stage(path, Recipe(**recipe), settings_for().names)
+
+
+def test_a_command_takes_the_endpoint_from_the_first_line(tmp_path):
+    with staged_from(tmp_path, [line("a", "x") | {"url": OTHER}]) as staged:
+        assert (staged.endpoint, [custom_id for custom_id, _ in staged.rows()]) == (OTHER, ["a"])
+
+
+@pytest.mark.parametrize(("url", "faulty"), [(OTHER, "Line 2"), ("/v1/videos", "Line 1"), ([], "Line 1")])
+def test_a_mixed_or_unknown_endpoint_is_refused(tmp_path, url, faulty):
+    lines = [line("a", "x") | {"url": url}, line("b", "x")]
+    with pytest.raises(InvalidRequest, match=f"{faulty} has a 'url'"), staged_from(tmp_path, lines):
+        pass
+
+
+def test_a_file_message_takes_the_endpoint_from_the_first_line():
+    depot = memory_depot()
+    depot.store.write("inbox/a.jsonl", jsonl([line("a", "x") | {"url": OTHER}]))
+    depot.jobs.send([json.dumps({"type": "file", "id": "j", "input": "inbox/a.jsonl"})])
+    drain(depot)
+    [batch] = Batches(depot).listing()
+    assert (batch.endpoint, batch.request_counts.completed) == (OTHER, 1)
+
+
+@pytest.mark.parametrize(
+    ("url", "added"),
+    [("/v1/responses", {"instructions": "Be brief", "max_output_tokens": 20}), ("/v1/embeddings", {})],
+)
+def test_options_take_each_endpoints_own_names(tmp_path, monkeypatch, url, added):
+    monkeypatch.setitem(ENDPOINTS, url, ChatRequest)
+    request = line("a", "x") | {"url": url, "body": {"input": "x"}}
+    with staged_from(tmp_path, [request], system="Be brief", max_tokens=20) as staged:
+        assert json.loads(b"".join(staged.requests()))["body"] == {"input": "x", **added}
+
+
+@pytest.mark.parametrize(
+    ("body", "response", "reason"),
+    [
+        ({"choices": [{"text": "Hi", "finish_reason": "length"}]}, "Hi", "length"),
+        ({"choices": [{"text": "é", "finish_reason": "stop"}] * 2}, '["é", "é"]', "stop"),
+        (
+            {
+                "choices": [
+                    {"message": {"content": None, "tool_calls": [CALL]}, "finish_reason": "tool_calls"}
+                ]
+            },
+            json.dumps([CALL]),
+            "tool_calls",
+        ),
+        ({"output": [{"type": "reasoning"}, SAID], "status": "completed", "error": None}, "Hi", "completed"),
+        ({"output": [CALL], "status": "completed"}, json.dumps([CALL]), "completed"),
+        (
+            {"output": [SAID], "incomplete_details": {"reason": "max_output_tokens"}},
+            "Hi",
+            "max_output_tokens",
+        ),
+        ({"data": [{"embedding": [0.5, 1]}]}, "[0.5, 1]", None),
+    ],
+)
+def test_each_kind_of_reply_becomes_a_cell(body, response, reason):
+    assert answer_of({"response": {"body": body}}) == (response, reason, None)
+
+
+def test_usage_is_counted_under_each_endpoints_names():
+    usages = [
+        {"prompt_tokens": 1, "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}},
+        {"input_tokens": 10, "output_tokens": 20, "input_tokens_details": {"cached_tokens": 10}},
+        {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": None}},
+    ]
+    results = [Result(line=0, status=200, body={"usage": usage}) for usage in usages]
+    assert Tally.of(results) == Tally(completed=3, input_tokens=111, output_tokens=22, cached_tokens=11)
