@@ -1,23 +1,30 @@
 """The batch pipeline alone: a model that answers at once, so that all the time is ours.
 
-python -m benchmarks.pipeline LINES [--line-bytes N] [--seconds-per-line X]
+python -m benchmarks.pipeline LINES [--line-bytes N] [--seconds-per-line X] [--emulator]
 
-It takes the usual EMBERLINE_STORE and EMBERLINE_QUEUE_URL, and otherwise a temporary folder.
+It runs on a temporary folder or, with --emulator, on the tests' S3 and SQS, where it also counts calls.
 """
 
 import asyncio
+import io
 import json
 import os
 import resource
+import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import typer
 
 from batch.batches import Batches
+from batch.commands.watching import summary
 from batch.depot import Depot
 from batch.files import Files, content_key
 from batch.worker import off_loop
@@ -30,8 +37,16 @@ from emberline.protocol.events import Delta, Events, Priority, Usage
 from emberline.protocol.files import FileCreate
 from emberline.service import Service
 from emberline.settings import Settings
+from tests.support.aws import Aws, running_emulator
 
 CHAT = "/v1/chat/completions"
+_NO_ACCOUNT = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ACCESS_KEY_ID": "benchmark",
+    "AWS_SECRET_ACCESS_KEY": "benchmark",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_CONFIG_FILE": os.devnull,
+}
 
 
 class ScriptedBackend(Backend):
@@ -62,40 +77,66 @@ def count_aws_calls(depot: Depot) -> Counter[str]:
     return calls
 
 
-async def work_until_ended(worker: Worker, batches: Batches, batch: Batch) -> tuple[Batch, float]:
-    """Also returns when it ended, since the worker's last long poll takes a while longer."""
+def keys_read_by_a_poll(depot: Depot, batch: Batch) -> list[str]:
+    store = Mock(wraps=depot.store)
+    Batches(replace(depot, store=store)).get(batch.id)
+    return [f"{name} {arguments[0].replace(batch.id, 'ID')}" for name, arguments, _ in store.method_calls]
+
+
+async def work_until_ended(worker: Worker, user: Depot, batch: Batch) -> tuple[Batch, float, list[str]]:
+    """Also returns when it ended (the last long poll takes longer) and what a status poll read."""
     working = asyncio.gather(poll(worker), keep_sweeping(worker.depot, worker.stopping))
+    polled: list[str] = []
+    began = time.perf_counter()
     while not batch.has_ended:
-        await asyncio.sleep(0.25)
-        batch = await off_loop(batches.get, batch.id)
+        if batch.request_counts.completed and not polled:
+            polled = await off_loop(keys_read_by_a_poll, user, batch)
+        await asyncio.sleep(max(0.25, (time.perf_counter() - began) / 100))
+        batch = await off_loop(Batches(user).get, batch.id)
+        print(summary(batch), end="\r", file=sys.stderr)
     ended = time.perf_counter()
     worker.stopping.set()
     await working
-    return batch, ended
+    return batch, ended, polled
 
 
-def main(lines: int, line_bytes: int = 300, seconds_per_line: float = 0) -> None:
+@contextmanager
+def storage(*, emulator: bool) -> Iterator[Settings]:
     with tempfile.TemporaryDirectory() as folder:
-        settings = Settings(store=os.environ.get("EMBERLINE_STORE", folder))
+        if not emulator:
+            yield Settings(store=folder, queue_url=None, work_queue_url=None)
+            return
+        with redirect_stdout(io.StringIO()), running_emulator(Path(folder)) as endpoint:
+            for name in [name for name in os.environ if name.startswith("AWS_")]:
+                del os.environ[name]
+            os.environ.update(_NO_ACCOUNT, AWS_ENDPOINT_URL=endpoint)
+            yield Settings(**Aws.create("benchmark").settings, work_queue_url=None)
+
+
+def main(lines: int, line_bytes: int = 300, seconds_per_line: float = 0, emulator: bool = False) -> None:
+    with storage(emulator=emulator) as settings:
         user, depot = Depot.open(settings), Depot.open(settings)  # apart, to count the worker's calls alone
         file = Files(user).create(FileCreate(filename="in", purpose="batch"), input_lines(lines, line_bytes))
         calls, began = count_aws_calls(depot), time.perf_counter()
         batch = Batches(user).create(BatchCreate(input_file_id=file.id, endpoint=CHAT))
         worker = Worker(depot, Service(settings, ScriptedBackend(seconds_per_line)))
-        batch, ended = asyncio.run(work_until_ended(worker, Batches(user), batch))
+        batch, ended, polled = asyncio.run(work_until_ended(worker, user, batch))
         with user.store.open(content_key(str(batch.output_file_id))) as rows:
             in_order = sum(json.loads(row)["custom_id"] == f"id-{n}" for n, row in enumerate(rows))
     if in_order != lines:
         raise SystemExit(f"Only {in_order} of {lines} lines came back in order.")
+    seconds = ended - began
     figures = {
         "lines": lines,
         "input_mb": round(file.bytes / 1e6),
-        "seconds": round(ended - began, 1),
-        "lines_per_second": round(lines / (ended - began)),
+        "seconds": round(seconds, 1),
+        "lines_per_second": round(lines / seconds),
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-        "aws_calls": calls.total(),
-        "by_name": calls,
+        "a_status_poll": polled,
     }
+    if emulator:
+        allowed = round(50 * lines / 1000 + 100 * seconds / 60)  # for each 1,000 lines, and each busy minute
+        figures |= {"aws_calls": calls.total(), "aws_calls_allowed": allowed, "by_name": calls}
     print(json.dumps(figures))
 
 
