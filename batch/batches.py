@@ -47,6 +47,7 @@ class Batches:
         self._lifetime = {} if expiring else {"expires_at": None}
 
     def create(self, request: BatchCreate, key: str | None = None, retries: int | None = None) -> Batch:
+        arrived = self._depot.now()
         check_endpoint(request.endpoint, "endpoint")
         source = find_source(self._depot, request.input_file_id, "input_file_id")
         order = new_order(
@@ -59,10 +60,11 @@ class Batches:
             fingerprint=ids.digest(request.model_dump_json(), source.etag),
             **self._lifetime,
         )
-        return self._start(order, key, retries)
+        return self._start(order, key, retries, arrived)
 
     def retry(self, batch_id: str, key: str | None = None, retries: int | None = None) -> Batch:
         """A new batch of the lines that failed in an ended one."""
+        arrived = self._depot.now()
         earlier, batch = self._order(batch_id), self.get(batch_id)
         if not batch.error_file_id:
             reason = "has no failed lines" if batch.has_ended else "has not ended yet"
@@ -82,7 +84,7 @@ class Batches:
             fingerprint=ids.digest("retry", batch_id),
             **self._lifetime,
         )
-        return self._start(order, key, retries)
+        return self._start(order, key, retries, arrived)
 
     def get(self, batch_id: str) -> Batch:
         return self._status(self._order(batch_id))
@@ -110,11 +112,11 @@ class Batches:
         files = [Files(self._depot).get(each) for each in (batch.output_file_id, batch.error_file_id) if each]
         return read_chunks(self._depot.store, *(content_key(file.id) for file in files))
 
-    def _start(self, order: Order, key: str | None, retries: int | None) -> Batch:
+    def _start(self, order: Order, key: str | None, retries: int | None, arrived: int) -> Batch:
         if key:
             order = claim_name(self._depot, order, "key", key)
         elif retries is not None:
-            order = claim_call(self._depot, order, is_retry=retries > 0)
+            order = claim_call(self._depot, order, arrived, is_retry=retries > 0)
         launch(self._depot, order)
         return self._status(order)
 

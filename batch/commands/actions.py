@@ -40,7 +40,7 @@ _SHAPING_REPLIES = {
 
 def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Path) -> int:
     _check_output(out, file)
-    home = Path(".emberline" if settings.store.startswith("s3://") else settings.store).expanduser()
+    home = _home(settings)
     with _stage(settings, url, file, recipe) as staged, TemporaryDirectory() as scratch:
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
         identity = ids.digest(
@@ -54,7 +54,7 @@ def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Pa
             _tell(f"Wrote {out}")
             if batch.request_counts.failed:
                 _tell(f"To run the failed lines again: emberline batch retry {batch.id} --out FILE")
-    return _exit_code(batch) if batch.has_ended else _interrupted("The same command resumes it.")
+    return _exit_code(batch) if batch.has_ended else _interrupted()
 
 
 def submit(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> int:
@@ -93,10 +93,16 @@ def retry(settings: Settings, url: str | None, batch_id: str, out: Path | None) 
     if out is None:
         return _hand_in(settings, url, _connect(settings, url).retry(batch_id, uuid.uuid4().hex))
     _check_output(out)
-    with TemporaryDirectory() as scratch:
+    identity = ids.digest("retry", batch_id, url)
+    with exclusive(_home(settings), identity), TemporaryDirectory() as scratch:
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
-        batch = _see_through(client, client.retry(batch_id, uuid.uuid4().hex))
-        return _hand_over(client, batch, out) if batch.has_ended else _interrupted("")
+        batch = _see_through(client, client.retry(batch_id, identity))
+        return _hand_over(client, batch, out) if batch.has_ended else _interrupted()
+
+
+def _home(settings: Settings) -> Path:
+    """Where this machine keeps track of its runs."""
+    return Path(".emberline" if settings.store.startswith("s3://") else settings.store).expanduser()
 
 
 def _connect(settings: Settings, url: str | None) -> Client:
@@ -158,8 +164,8 @@ def _exit_code(batch: Batch) -> int:
     return REFUSED if batch.errors else SOME_FAILED if batch.request_counts.failed else SUCCESS
 
 
-def _interrupted(advice: str) -> int:
-    _tell(f"Interrupted. {advice}".strip())
+def _interrupted() -> int:
+    _tell("Interrupted. The same command resumes it.")
     return INTERRUPTED
 
 

@@ -92,8 +92,7 @@ def _header_of_one_column(sample: Sequence[Record]) -> Record:
         below_gap = next((record for record in top[1:] if record.follows_gap), None)
         if below_gap and _is_heading(below_gap, usual):
             return below_gap
-    values_are_long = usual >= _MOST_WORDS_IN_A_NAME
-    has_rival = values_are_long and len(sample) > 1 and _stands_out(sample[1], usual)
+    has_rival = len(sample) > 1 and _is_heading(sample[1], usual)
     if _is_heading(first, usual) and not has_rival:
         return first
     raise Unreadable(
@@ -105,11 +104,9 @@ def _header_of_one_column(sample: Sequence[Record]) -> Record:
 
 
 def _is_heading(record: Record, usual_words: float) -> bool:
-    return _stands_out(record, usual_words) and bool(_USUAL_NAME.fullmatch(column_key(record.filled[0])))
-
-
-def _stands_out(record: Record, usual_words: float) -> bool:
-    return could_be_name(record.filled[0]) and _words(record) <= max(1, usual_words / 2)
+    cell = record.filled[0]
+    stands_out = could_be_name(cell) and _words(record) <= max(1, usual_words / 2)
+    return stands_out and bool(_USUAL_NAME.fullmatch(column_key(cell)))
 
 
 def _words(record: Record) -> int:

@@ -19,17 +19,18 @@ def named_order(depot: Depot, fingerprint: str, *name: str) -> Order | None:
     return _if_same(order, fingerprint, name) if order else None
 
 
-def claim_call(depot: Depot, order: Order, *, is_retry: bool) -> Order:
+def claim_call(depot: Depot, order: Order, arrived: int, *, is_retry: bool) -> Order:
     """For SDK calls, which have no name, and say only whether they are a retry.
 
     Equal requests are numbered. A retry joins the latest. A first try starts the next, unless the latest
-    still lacks its first try: then its own retry has overtaken it.
+    still lacks its first try: then its own retry has overtaken it. What counts is when a call `arrived`,
+    however long the store has held it up since.
     """
     prefix = f"identities/{order.fingerprint}/"
     window = _RETRY_SECONDS if is_retry else _OVERTAKEN_SECONDS
     number = max((int(key.removeprefix(prefix)[:8]) for key in depot.store.keys(prefix)), default=0)
     latest = Order.find(depot.store, f"{prefix}{number:08d}")
-    if latest and depot.now() > latest.created_at + window:
+    if latest and arrived > latest.created_at + window:
         latest = None
     while not (latest and (is_retry or _is_first_try_of(depot, order, latest))):
         number += 1

@@ -12,7 +12,7 @@ from batch.pipeline.advance import advance
 from batch.queue import Delivery
 from batch.worker import off_loop
 from batch.worker.shards import ShardRunner
-from emberline.protocol.errors import InvalidRequest
+from emberline.protocol.errors import InvalidRequest, Unavailable
 from emberline.service import Service
 
 log = logging.getLogger(__name__)
@@ -36,11 +36,13 @@ class Worker:
     ) -> bool:
         """True if the message may be deleted. `on_room` is called once the worker could take another."""
         keep_hidden = asyncio.create_task(self._keep_hidden(delivery))
+        again_in: float | None = min(_RETRY_SECONDS, self.depot.settings.lease_seconds)
         try:
             again_in = await self._act(delivery.body, deadline, on_room)
-        except Exception:
+        except* Unavailable as outage:
+            log.warning("A message will be tried again: %s", outage.exceptions[0])
+        except* Exception:
             log.exception("A message failed, and will be tried again")
-            again_in = min(_RETRY_SECONDS, self.depot.settings.lease_seconds)
         finally:
             keep_hidden.cancel()
         if again_in is not None:

@@ -72,6 +72,11 @@ def test_openai_lines_come_back_as_openai_rows_in_input_order(remote, tmp_path):
         ("c", 200),
     ]
 
+    retry = ["retry", remote("list").stdout.split()[0], "--out", "again.csv"]
+    assert remote(*retry).returncode == 3
+    assert [row[0] for row in read_csv(tmp_path / "again.csv")] == ["custom_id", "b"]
+    assert "run before" in remote(*retry).stderr
+
 
 @pytest.mark.parametrize(
     ("arguments", "reason"),
@@ -112,7 +117,8 @@ def test_submit_status_results_cancel_and_retry(remote, tmp_path, gate, way):
     assert re.findall(r"^batch_\w+", batch("list").stdout, re.MULTILINE) == [again, batch_id]
 
 
-def test_a_local_run_resumes_after_ctrl_c_and_after_kill(tmp_path):
+def test_a_local_run_resumes_after_ctrl_c_and_after_kill(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # on a busy machine, more threads only wait for each other
     (tmp_path / "in.csv").write_text("n,thing\n" + "".join(f"{n:03d},thing {n}\n" for n in range(60)))
     # With so long a lease, only taking over at once lets the test end.
     settings = {"model": SMOL, "lease_seconds": 3600, "max_running": 2}

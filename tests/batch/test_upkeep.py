@@ -110,6 +110,21 @@ def test_a_worker_for_another_model_leaves_the_shards_alone(depot):
     assert status(depot, batch).request_counts.completed == 3
 
 
+def test_a_first_try_that_stalls_while_its_retry_succeeds_starts_no_second_batch(depot, monkeypatch):
+    file = Files(depot).create(FileCreate(filename="a", purpose="batch"), [jsonl(numbered(1))])
+    request, read = BatchCreate(input_file_id=file.id, endpoint=CHAT), depot.store.read
+
+    def stall(key):
+        monkeypatch.undo()
+        Batches(depot).create(request, retries=1)
+        depot.clock.now += 300
+        return read(key)
+
+    monkeypatch.setattr(depot.store, "read", stall)
+    batch = Batches(depot).create(request, retries=0)
+    assert list(Batches(depot).listing()) == [batch]
+
+
 def test_failed_lines_are_not_retried_on_another_model(depot):
     batch = submit(depot, [line("a", "x", n=0)])
     drain(depot)

@@ -54,7 +54,10 @@ def test_a_wanted_single_column_keeps_its_commas(top, prompts):
 
 
 @pytest.mark.parametrize("top", ["", "Questions for March\n\n"])
-@pytest.mark.parametrize("prompts", [["Well, what is it?", "Hello, who is there?"], ["apple", "pear"]])
+@pytest.mark.parametrize(
+    "prompts",
+    [["Well, what is it?", "Hello, who is there?"], ["apple", "pear"], ["你好", "What is it?", "Who is it?"]],
+)
 def test_a_single_column_is_found_with_no_help(top, prompts):
     assert outline(top + "\n".join(["question", *prompts]), "a.csv") == [{"question": it} for it in prompts]
 

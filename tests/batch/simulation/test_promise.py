@@ -32,8 +32,8 @@ def simulate(schedule, store=None):
 
 
 def check_promise(world, batch_id):
-    [batch] = Batches(world.observer).listing()
-    assert batch.id == batch_id
+    batch, *others = Batches(world.observer).listing()
+    assert (batch.id, others) == (batch_id, [])
     files = [
         world.store.read(content_key(each)) if each else b""
         for each in (batch.output_file_id, batch.error_file_id)
@@ -92,6 +92,7 @@ def random_schedule(seed):
         cancel_within=sometimes(rng.choice([0, 0, 2, 30, 999]), 0.25),
         expire_within=sometimes(rng.choice([0, 0, 2, 30, 999]), 0.25),
         terminate_within=sometimes(rng.randrange(lines), 0.3),
+        impatient=rng.random() < 0.3,
     )
 
 
@@ -128,11 +129,13 @@ def test_the_promise_holds_after_a_crash_before_and_after_every_call(ending):
         simulate(replace(calm, crash_at=moment))
 
 
-def test_the_promise_breaks_without_the_conditional_write():
+@pytest.mark.parametrize("where", ["identities/", "/log/", "/verdict"])
+def test_the_promise_breaks_without_the_conditional_write(where):
     class Unconditional(MemoryStore):
         def create(self, key, data):
-            self.write(key, data)
-            return True
+            if where in key:
+                self.delete([key])
+            return super().create(key, data)
 
     def explore_without():
         for seed in range(400):

@@ -37,6 +37,7 @@ class Schedule:
     odd_lines: dict = field(default_factory=dict)  # by index: "invalid", or one of GUILTY
     shared_queue: bool = False
     under_lambda: bool = False
+    impatient: bool = False  # the client retries `create` while its first try is still under way
     crash_at: int | None = None  # counts the moments before and after each call
     # Chances, for each call or message:
     crash: float = 0
@@ -164,7 +165,7 @@ class World:
         lines = [line(f"id-{n}", text, n=int(text != "invalid")) for n, text in enumerate(self.texts)]
         file = Files(self.observer).create(FileCreate(filename="in", purpose="batch"), [jsonl(lines)])
         request = BatchCreate(input_file_id=file.id, endpoint=CHAT)
-        batch = await self._call(lambda batches, tries: batches.create(request, retries=tries))
+        batch = await self._create(request)
         Files(self.observer).delete(file.id)
         machines += [
             asyncio.create_task(self._when_left(self.schedule.cancel_within, self._cancel, batch.id)),
@@ -188,9 +189,17 @@ class World:
             self.rows_seen.update(b"".join(batches.results(batch_id)).splitlines())
         return self.statuses[-1]
 
-    async def _call(self, call):
+    async def _create(self, request):
+        def create(batches, tries):
+            return batches.create(request, retries=tries)
+
+        if self.schedule.impatient:
+            self.loop.run_in_executor(None, create, Batches(Process(self).depot), 0)
+        return await self._call(create, first_try=int(self.schedule.impatient))
+
+    async def _call(self, call, first_try=0):
         """As an SDK does: again after every failure."""
-        tries = itertools.count()
+        tries = itertools.count(first_try)
         while True:
             try:
                 return await off_loop(call, Batches(Process(self).depot), next(tries))
