@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import boto3
+from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
@@ -23,7 +24,7 @@ def client(service: Any, endpoint: str | None = None, **options: Any) -> Any:
 def aws_call(target: str) -> Iterator[None]:
     try:
         yield
-    except (BotoCoreError, ClientError) as error:
+    except (Boto3Error, BotoCoreError, ClientError) as error:
         raise Unavailable(f"{target} cannot be used: {error}", code="aws_unavailable") from error
 
 

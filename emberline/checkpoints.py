@@ -5,10 +5,12 @@ import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
+_CONFIG = "config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "LICENSE*"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "consolidated*", "runs/*"]
 
@@ -26,50 +28,52 @@ def locate(settings: Settings) -> str | Path:
 
 def bake(settings: Settings, out: str) -> None:
     """Put the model where a later start needs no hub."""
-    if not out.startswith("s3://"):
-        _save(settings, Path(out))
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        _save(settings, Path(folder))
-        _upload(Path(folder), out)
-
-
-def _save(settings: Settings, folder: Path) -> None:
     source = locate(settings)
-    if isinstance(source, Path):
-        shutil.copytree(source, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
-        return
+    folder = None if out.startswith("s3://") else Path(out).expanduser()
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+    # Inside the folder, so that a download is moved into place and not copied.
+    with tempfile.TemporaryDirectory(prefix=".bake-", dir=folder) as scratch:
+        files = _files_in(source if isinstance(source, Path) else _fetch(source, Path(scratch)))
+        if _CONFIG not in files:
+            raise SetupError(f"There is no model at {settings.model}: it has no {_CONFIG}.")
+        if strays := sorted((_files_in(folder) if folder else _objects_at(out)).keys() - files.keys()):
+            # Another model's weights could be loaded in place of these.
+            raise SetupError(
+                f"{out} holds files of something else, such as {strays[0]}. Choose an empty place."
+            )
+        files[_CONFIG] = files.pop(_CONFIG)  # last, so that half a first bake is not taken for a model
+        if folder:
+            _place(files, folder, move=not isinstance(source, Path))
+        else:
+            _upload(files, out)
+
+
+def _fetch(model: str, folder: Path) -> Path:
     from huggingface_hub import snapshot_download
 
     for weights in ("*.safetensors", "pytorch_model*.bin"):
         try:
             snapshot_download(
-                source,
+                model,
                 local_dir=folder,
                 allow_patterns=[*_SMALL_FILES, weights],
                 ignore_patterns=_OTHER_RUNTIMES,
             )
         except (OSError, ValueError) as error:
-            raise SetupError(
-                f"The model {source!r} cannot be fetched: {' '.join(str(error).split())}"
-            ) from error
-        shutil.rmtree(folder / ".cache", ignore_errors=True)
+            reason = " ".join(str(error).split())
+            raise SetupError(f"The model {model!r} cannot be fetched: {reason}") from error
         if any(folder.glob(weights)):
-            return
-    raise SetupError(f"The model {source!r} has no weights that transformers can load.")
+            return folder
+    raise SetupError(f"The model {model!r} has no weights that transformers can load.")
 
 
-def _upload(folder: Path, url: str) -> None:
-    from emberline import aws
-
-    s3, (bucket, prefix) = aws.client("s3"), aws.split_s3_url(url)
-    with aws.aws_call(url):
-        for path in filter(Path.is_file, folder.rglob("*")):
-            with path.open("rb") as stream:
-                s3.upload_fileobj(stream, bucket, prefix + path.relative_to(folder).as_posix())
+def _files_in(folder: Path) -> dict[str, Path]:
+    paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    return {name: path for name, path in paths.items() if _is_plain(name)}
 
 
-def _download(url: str) -> Path:
+def _objects_at(url: str) -> dict[str, Any]:
     from emberline import aws
 
     s3, (bucket, prefix) = aws.client("s3"), aws.split_s3_url(url)
@@ -78,15 +82,43 @@ def _download(url: str) -> Path:
         objects = {
             entry["Key"].removeprefix(prefix): entry for page in pages for entry in page.get("Contents", [])
         }
-    if "config.json" not in objects:
-        raise SetupError(f"There is no model at {url}: it has no config.json.")
+    return {name: entry for name, entry in objects.items() if _is_plain(name)}
+
+
+def _is_plain(name: str) -> bool:
+    """Not hidden, not a folder's marker, and not a way out of the folder."""
+    return all(part and not part.startswith(".") for part in name.split("/"))
+
+
+def _place(files: dict[str, Path], folder: Path, *, move: bool) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if move:
+            path.replace(folder / name)
+        else:
+            shutil.copyfile(path, folder / name)
+
+
+def _upload(files: dict[str, Path], url: str) -> None:
+    from emberline import aws
+
+    s3, (bucket, prefix) = aws.client("s3"), aws.split_s3_url(url)
+    with aws.aws_call(url):
+        for name, path in files.items():
+            s3.upload_file(str(path), bucket, prefix + name)
+
+
+def _download(url: str) -> Path:
+    from emberline import aws
+
+    s3, (bucket, prefix) = aws.client("s3"), aws.split_s3_url(url)
+    if _CONFIG not in (objects := _objects_at(url)):
+        raise SetupError(f"There is no model at {url}: it has no {_CONFIG}.")
     # Named after the content, so that a restart reuses it and a changed model does not.
     version = hashlib.sha256(ascii([(name, entry["ETag"]) for name, entry in objects.items()]).encode())
     folder = Path(tempfile.gettempdir(), f"emberline-model-{version.hexdigest()[:16]}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    names = [
-        name for name in objects if not {"", ".."} & set(name.split("/")) and not (folder / name).exists()
-    ]
+    names = [name for name in objects if not (folder / name).exists()]
     needed, free = sum(objects[name]["Size"] for name in names), shutil.disk_usage(folder).free
     if needed > free:
         raise SetupError(f"{url} needs {needed >> 20} MB in {folder.parent}, which has {free >> 20} MB free.")

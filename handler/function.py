@@ -12,6 +12,7 @@ from batch.pipeline.sweep import sweep
 from batch.queue import Delivery
 from batch.worker import off_loop
 from batch.worker.worker import Worker
+from emberline.protocol.errors import InvalidRequest
 from emberline.service import Service
 from emberline.settings import Settings
 from handler.app import create_app
@@ -66,10 +67,16 @@ class Function:
         return Delivery(depot.work if from_work else depot.jobs, record["body"], record["receiptHandle"])
 
 
-def is_background(event: Event) -> bool:
-    return _is_schedule(event) or any(
-        each.get("eventSource") == "aws:sqs" for each in event.get("Records") or []
-    )
+def is_background(event: Any) -> bool:
+    """False for an HTTP call."""
+    match event:
+        case {"requestContext": {}}:
+            return False
+        case {"Records": [{"eventSource": "aws:sqs"}, *_]}:
+            return True
+        case dict() if _is_schedule(event):
+            return True
+    raise InvalidRequest("This function takes the events of a function URL, an SQS queue or a schedule.")
 
 
 def _is_schedule(event: Event) -> bool:

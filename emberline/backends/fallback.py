@@ -18,6 +18,8 @@ class FallbackBackend(Backend):
         self._hasty, self._spare, self._patient = hasty, spare, patient
 
     async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
+        if priority is Priority.BATCH:  # it can wait, and has no header to tell of the CPU
+            return await self._patient.prepare(request, priority)
         try:
             return await self._hasty.prepare(request, priority)
         except Unavailable as error:

@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+import threading
+from collections.abc import AsyncIterator, Generator
+from contextlib import closing, suppress
+from typing import Any
 
 import httpx2
 from botocore.exceptions import BotoCoreError, ClientError
@@ -12,59 +13,116 @@ from urllib3.exceptions import HTTPError
 
 from emberline import aws
 from emberline.backends.relay import RelayBackend
-from emberline.protocol.errors import Unavailable
+from emberline.protocol.errors import InvalidRequest, Unavailable
 from emberline.settings import Settings
 
-T = TypeVar("T")
+Pieces = Generator[bytes, None, None]
 
+_NAME = "The GPU function"
 _PRELUDE_END = bytes(8)
 _LONGEST_CALL_SECONDS = 910
 _NOT_AWAKE = ("TooManyRequestsException", "ResourceNotReadyException", "ResourceConflictException")
 
 
 def function_backend(settings: Settings, function: str) -> RelayBackend:
-    http = httpx2.AsyncClient(
-        base_url="https://function/v1", transport=_Invoker(function, settings.max_running)
+    transport = _Invoker(function, settings.max_running)
+    return RelayBackend(
+        settings, httpx2.AsyncClient(base_url="https://function/v1", transport=transport), _NAME
     )
-    return RelayBackend(settings, http, "The GPU function")
 
 
 class _Invoker(httpx2.AsyncBaseTransport):
     def __init__(self, function: str, most_calls: int) -> None:
         self._function = function
-        self._threads = ThreadPoolExecutor(most_calls, thread_name_prefix="invoke")
         # boto3's own time-out and retries would run a long generation again.
         self._lambda = aws.client(
-            "lambda", read_timeout=_LONGEST_CALL_SECONDS, retries={"total_max_attempts": 1}
+            "lambda",
+            read_timeout=_LONGEST_CALL_SECONDS,
+            retries={"total_max_attempts": 1},
+            max_pool_connections=most_calls,
         )
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        event = _url_event(request.url.path, (await request.aread()).decode())
-        payload = _payload(await self._in_thread(lambda: self._invoke(event)))
-        prelude, first = await self._in_thread(lambda: _split_prelude(payload))
+        payload = _Payload(self._call(_url_event(request.url.path, (await request.aread()).decode())))
+        try:
+            prelude = await payload.read_prelude()
+        except BaseException:
+            await payload.aclose()
+            raise
+        return httpx2.Response(prelude["statusCode"], headers=prelude.get("headers"), stream=payload)
 
-        async def body() -> AsyncIterator[bytes]:
-            yield first
-            while piece := await self._in_thread(lambda: next(payload, None)):
-                yield piece
-
-        return httpx2.Response(prelude["statusCode"], headers=prelude.get("headers"), content=body())
+    def _call(self, event: dict[str, Any]) -> Pieces:
+        with closing(self._invoke(event)["EventStream"]) as parts:
+            try:
+                for part in parts:
+                    if piece := part.get("PayloadChunk", {}).get("Payload"):
+                        yield piece
+                    elif code := (end := part.get("InvokeComplete", {})).get("ErrorCode"):
+                        raise httpx2.ReadError(f"{code}: {end.get('ErrorDetails')}")
+            except (BotoCoreError, ClientError, HTTPError) as error:
+                raise httpx2.ReadError(str(error)) from error
 
     def _invoke(self, event: dict[str, Any]) -> Any:
-        with aws.aws_call("The GPU function"):
+        payload = json.dumps(event, ensure_ascii=False).encode()  # escapes would treble some texts
+        with aws.aws_call(_NAME):
             try:
-                return self._lambda.invoke_with_response_stream(
-                    FunctionName=self._function, Payload=json.dumps(event)
-                )
+                return self._lambda.invoke_with_response_stream(FunctionName=self._function, Payload=payload)
             except ClientError as error:
                 if aws.error_code(error) in _NOT_AWAKE:
-                    raise httpx2.ConnectError(
-                        "it is waking up or has no room, which can take minutes."
-                    ) from error
+                    reason = "it is waking up or has no room, which can take minutes."
+                    raise httpx2.ConnectError(reason) from error
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] == 413:
+                    reason = "The request is too large for a Lambda call. Use a batch."
+                    raise InvalidRequest(reason, code="request_too_large") from error
                 raise
 
-    async def _in_thread(self, call: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, call)
+
+class _Payload(httpx2.AsyncByteStream):
+    """Read by a thread of its own: boto3 cannot be interrupted, and calls given up on would fill a pool."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._arrivals: asyncio.Queue[bytes | Exception] = asyncio.Queue()
+        self._after_prelude = b""
+        self._is_closed = False
+        threading.Thread(target=self._pump, args=(pieces,), name="invoke", daemon=True).start()
+
+    async def read_prelude(self) -> dict[str, Any]:
+        received = b""
+        while _PRELUDE_END not in received and (piece := await self._next()):
+            received += piece
+        prelude, found, self._after_prelude = received.partition(_PRELUDE_END)
+        if not found:
+            raise Unavailable(
+                f"{_NAME} sent no streamed HTTP reply: {received[:300]!r}", code="upstream_error"
+            )
+        return dict(json.loads(prelude))
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield self._after_prelude
+        while piece := await self._next():
+            yield piece
+
+    async def aclose(self) -> None:
+        self._is_closed = True
+
+    async def _next(self) -> bytes:
+        if isinstance(arrival := await self._arrivals.get(), Exception):
+            raise arrival
+        return arrival
+
+    def _pump(self, pieces: Pieces) -> None:
+        try:
+            with closing(pieces):
+                while not self._is_closed and (piece := next(pieces, b"")):
+                    self._deliver(piece)
+            self._deliver(b"")
+        except Exception as error:
+            self._deliver(error)
+
+    def _deliver(self, arrival: bytes | Exception) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
 
 
 def _url_event(path: str, body: str) -> dict[str, Any]:
@@ -75,25 +133,3 @@ def _url_event(path: str, body: str) -> dict[str, Any]:
         "requestContext": {"http": {"method": "POST", "path": path, "sourceIp": "127.0.0.1"}},
         "body": body,
     }
-
-
-def _payload(reply: Any) -> Iterator[bytes]:
-    try:
-        for event in reply["EventStream"]:
-            if piece := event.get("PayloadChunk", {}).get("Payload"):
-                yield piece
-            elif code := (end := event.get("InvokeComplete", {})).get("ErrorCode"):
-                raise httpx2.ReadError(f"{code}: {end.get('ErrorDetails')}")
-    except (BotoCoreError, ClientError, HTTPError) as error:
-        raise httpx2.ReadError(str(error)) from error
-    finally:
-        reply["EventStream"].close()
-
-
-def _split_prelude(payload: Iterator[bytes]) -> tuple[dict[str, Any], bytes]:
-    received = b""
-    for piece in payload:
-        prelude, found, first = (received := received + piece).partition(_PRELUDE_END)
-        if found:
-            return json.loads(prelude), first
-    raise Unavailable(f"The GPU function sent no HTTP reply: {received[:300]!r}", code="upstream_error")

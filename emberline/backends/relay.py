@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
@@ -12,14 +13,14 @@ import httpx2
 
 from emberline.backends import Backend
 from emberline.protocol.chat import ChatRequest
-from emberline.protocol.errors import ApiError, InvalidRequest, Overloaded, Unavailable
+from emberline.protocol.errors import ApiError, InvalidRequest, OutOfTime, Overloaded, SetupError, Unavailable
 from emberline.protocol.events import Priority
 from emberline.protocol.reply import Chunks, Json, Reply
 from emberline.settings import Settings
 
 _BATCH_PATIENCE_SECONDS = 300
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
-_BUSY = (429, 502, 503, 504)
+_BUSY = (429, 502, 503)  # not 504: that work was begun, and a repeat would take just as long
 _REJECTED = (400, 413, 422)
 
 
@@ -31,9 +32,9 @@ class RelayBackend(Backend):
         self._http = http
         self._name = name
         self._seats = asyncio.Semaphore(settings.max_running)
-        self._batch_seats = asyncio.Semaphore(
-            max(1, settings.max_running * 3 // 4)
-        )  # the rest are for live calls
+        # The other seats are kept for live calls.
+        self._batch_seats = asyncio.Semaphore(max(1, settings.max_running * 3 // 4))
+        self._lines_wait_until = 0.0
         self._live = 0
 
     async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
@@ -43,10 +44,12 @@ class RelayBackend(Backend):
 
     async def _exchange(self, request: ChatRequest, priority: Priority) -> Chunks:
         """Yields once when the other server has accepted the request, and then what it says."""
-        patience = self._settings.wake_seconds if priority is Priority.LIVE else _BATCH_PATIENCE_SECONDS
+        live, arrived = priority is Priority.LIVE, time.monotonic()
         try:
-            async with self._seat(priority), aclosing(await self._send(request, patience)) as response:
-                if response.status_code >= 500 and priority is Priority.BATCH:
+            async with self._seat(priority), AsyncExitStack() as stack:
+                give_up = arrived + self._settings.wake_seconds if live else await self._line_may_start()
+                response = await stack.enter_async_context(aclosing(await self._send(request, give_up)))
+                if response.status_code >= 500 and not live:
                     await self._check_health(request)
                 if not response.is_success:
                     raise self._refusal(response)
@@ -56,7 +59,7 @@ class RelayBackend(Backend):
                         yield chunk
                 else:
                     yield self._parse(await response.aread())
-        except httpx2.TransportError as error:
+        except httpx2.RequestError as error:
             raise self._broke_off(error) from error
 
     @asynccontextmanager
@@ -73,11 +76,20 @@ class RelayBackend(Backend):
         finally:
             self._live -= live
 
-    async def _send(self, request: ChatRequest, patience: float) -> httpx2.Response:
+    async def _line_may_start(self) -> float:
+        """A Retry-After holds back all batch lines, and not only its own. Returns when to give up."""
+        if (wait := self._lines_wait_until - time.monotonic()) > _BATCH_PATIENCE_SECONDS:
+            raise Overloaded(
+                f"{self._name} asked for a pause.", code="upstream_unavailable", retry_after=wait
+            )
+        await asyncio.sleep(wait)
+        return time.monotonic() + _BATCH_PATIENCE_SECONDS
+
+    async def _send(self, request: ChatRequest, give_up: float) -> httpx2.Response:
         """Tries again for as long as the other server has surely not begun the work."""
         model = self._settings.upstream_model or self._settings.names.id
         body = request.model_dump(mode="json", exclude_unset=True) | {"model": model}
-        give_up, pause = time.monotonic() + patience, _FIRST_PAUSE
+        pause = _FIRST_PAUSE
         while True:
             try:
                 message = self._http.build_request("POST", request.path.removeprefix("/v1/"), json=body)
@@ -91,6 +103,7 @@ class RelayBackend(Backend):
                     return response
                 kind = Overloaded if response.status_code == 429 else Unavailable
                 reason, asked = f"is busy: {_error_in(response)['message']}", _retry_after(response)
+            self._lines_wait_until = max(self._lines_wait_until, time.monotonic() + asked)
             wait = max(asked, pause * random.uniform(0.5, 1))
             if time.monotonic() + wait > give_up:
                 raise kind(
@@ -101,7 +114,7 @@ class RelayBackend(Backend):
 
     async def _check_health(self, like: ChatRequest) -> None:
         """A batch line must not be blamed for a server that fails on everything."""
-        async with aclosing(await self._send(like.harmless(), patience=0)) as response:
+        async with aclosing(await self._send(like.harmless(), give_up=0)) as response:
             if not response.is_success:
                 raise Unavailable(f"{self._name} fails on every request.", code="upstream_unavailable")
 
@@ -112,6 +125,8 @@ class RelayBackend(Backend):
                 value if isinstance(value := error.get(key), str) else None for key in ("param", "code")
             )
             return InvalidRequest(error["message"], param=param, code=code)
+        if response.status_code == 504:
+            return OutOfTime(f"{self._name} ran out of time: {error['message']}", code="deadline_exceeded")
         # Any other 4xx is about our key, address or model name, and not about the caller's.
         kind = ApiError if response.status_code >= 500 else Unavailable
         return kind(
@@ -125,7 +140,8 @@ class RelayBackend(Backend):
             for data in (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")):
                 if data == b"[DONE]":
                     return
-                yield self._parse(data)
+                if data:
+                    yield self._parse(data)
         raise self._broke_off("its stream ended early")
 
     def _parse(self, data: bytes) -> Json:
@@ -160,10 +176,16 @@ class _Relayed(Reply):
 
 
 def upstream_backend(settings: Settings, url: str) -> RelayBackend:
-    key = settings.upstream_api_key
+    key = settings.upstream_api_key.get_secret_value().strip() if settings.upstream_api_key else ""
+    if not (key.isascii() and key.isprintable()):  # else the HTTP client would quote it in its errors
+        raise SetupError("EMBERLINE_UPSTREAM_API_KEY holds a character that cannot be sent in a header.")
+    try:
+        address = httpx2.URL(url)
+    except httpx2.InvalidURL as error:
+        raise SetupError(f"EMBERLINE_UPSTREAM_URL is not a URL: {error}.") from None
     http = httpx2.AsyncClient(
-        base_url=url if httpx2.URL(url).path.strip("/") else f"{url.rstrip('/')}/v1",
-        headers={"Authorization": f"Bearer {key.get_secret_value()}"} if key else {},
+        base_url=address if address.path.strip("/") else address.copy_with(path="/v1"),
+        headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=httpx2.Timeout(3600, connect=10),
         # A connection that the server has just dropped for idleness would look like a death in mid-request.
         limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
@@ -181,7 +203,8 @@ def _error_in(response: httpx2.Response) -> Json:
 
 def _retry_after(response: httpx2.Response) -> float:
     value = response.headers.get("retry-after", "")
-    with suppress(ValueError):
-        seconds = int(value) if value.isdecimal() else parsedate_to_datetime(value).timestamp() - time.time()
-        return max(0, seconds)
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", value):
+        return float(value)
+    with suppress(ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(value).timestamp() - time.time())
     return 0

@@ -44,15 +44,17 @@ class StreamedCall:
     async def _send(self, message: Message) -> None:
         if self._exchange is None:
             self._exchange = await self._connection.enter_async_context(self._invocation.stream())
-            await self._exchange.write(_prelude(message))
+            await self._exchange.write(_opening(message))
         else:
             await self._exchange.write(message.get("body", b""))
             self._is_complete = not message.get("more_body", False)
 
 
-def _prelude(start: Message) -> bytes:
+def _opening(start: Message) -> bytes:
     headers = {name.decode(): value.decode("latin-1") for name, value in start.get("headers", [])}
     headers.pop("connection", None)  # the connection is Lambda's
-    return (
-        json.dumps({"statusCode": start["status"], "headers": headers, "cookies": []}).encode() + _PRELUDE_END
-    )
+    filler = b""
+    if headers.get("content-length") == "0" and start["status"] == 307:
+        headers["content-length"], filler = "1", b"\n"  # Lambda can hang on a redirect with no body
+    prelude = {"statusCode": start["status"], "headers": headers, "cookies": []}
+    return json.dumps(prelude).encode() + _PRELUDE_END + filler
