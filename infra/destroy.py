@@ -1,6 +1,7 @@
 """Takes a deployment down."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from emberline import aws
 from emberline.protocol.errors import EmberlineError, SetupError
@@ -31,7 +32,7 @@ def destroy(name: str, *, delete_data: bool, confirm: Callable[[str], bool]) -> 
 
 def _empty(bucket: str) -> None:
     s3 = aws.client("s3")
-    with aws.aws_call(f"s3://{bucket}"):
+    with aws.aws_call(f"s3://{bucket}"), suppress(s3.exceptions.NoSuchBucket):  # an earlier try got that far
         # By version, in case its owner has switched versioning on. A page is as much as one delete takes.
         while True:
             page = s3.list_object_versions(Bucket=bucket)

@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx2
 from huggingface_hub import RepoFile, hf_hub_download, list_repo_tree
 
 from emberline import aws
@@ -42,7 +43,7 @@ def weigh(settings: Settings) -> Footprint:
     try:
         files, config_text = read(model)
         config = json.loads(config_text)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, httpx2.HTTPError) as error:
         raise SetupError(f"The model {model!r} cannot be read: {' '.join(str(error).split())}") from error
     sizes = _sizes(files, "*.safetensors") or _sizes(files, "pytorch_model*.bin")
     if not sizes or not isinstance(config, dict):

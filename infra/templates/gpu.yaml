@@ -23,7 +23,7 @@ Parameters:
 
   Zones: {Type: CommaDelimitedList, Default: ",", Description: "For a new network, two zones that have the GPU."}
   Subnets: {Type: String, Default: "", Description: "Yours, with commas, in place of a new network."}
-  SecurityGroups: {Type: String, Default: "", Description: The groups to use in your subnets.}
+  SecurityGroups: {Type: CommaDelimitedList, Description: The groups to use in your subnets.}
 
   # Each is the EMBERLINE_* setting of that name. An empty one keeps its default.
   Model: {Type: String, Default: "", Description: "s3://bucket/prefix, or empty for the model in the image."}
@@ -136,7 +136,7 @@ Resources:
         LoggingConfig: {LogGroup: !Ref Logs}
       VpcConfig:
         SubnetIds: !If [MakesNetwork, [!Ref SubnetA, !Ref SubnetB], !Split [",", !Ref Subnets]]
-        SecurityGroupIds: !If [MakesNetwork, [!GetAtt OutboundOnly.GroupId], !Split [",", !Ref SecurityGroups]]
+        SecurityGroupIds: !If [MakesNetwork, [!GetAtt OutboundOnly.GroupId], !Ref SecurityGroups]
 
   Operator:
     Type: AWS::IAM::Role

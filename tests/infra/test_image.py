@@ -1,0 +1,119 @@
+"""Dockerfile.gpu, really built and run."""
+
+import shutil
+import socket
+from contextlib import contextmanager
+
+import pytest
+
+from tests.infra.containers import Buildah, Docker
+from tests.infra.tools import has_docker_engine
+from tests.support.batches import numbered, rows, submit, wait
+from tests.support.processes import ROOT, SMOL, free_port, variables, wait_for
+from tests.support.serving import client_for, joined, user
+
+pytestmark = pytest.mark.image
+
+NO_HUB = {"HF_HUB_OFFLINE": "1"}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    if has_docker_engine():
+        engine = Docker()
+    else:
+        assert all(map(shutil.which, ["buildah", "debootstrap"])), "needs Docker, or buildah and debootstrap"
+        engine = Buildah()
+    yield engine
+    engine.close()
+
+
+@pytest.fixture(scope="module")
+def context(tmp_path_factory):
+    """A copy of the checkout, for a test to edit."""
+    folder = tmp_path_factory.mktemp("context") / "emberline"
+    return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".venv*", ".git", "build", ".*_cache"))
+
+
+@pytest.fixture(scope="module")
+def images(engine, context):
+    return {target: engine.build(context, target, MODEL=SMOL) for target in ("front", "cpu")}
+
+
+@contextmanager
+def serving(engine, image, log, **settings):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    env = variables({"host": "127.0.0.1", "api_key": "k"} | settings) | NO_HUB | {"PORT": port}
+    with engine.start(image, log, env) as process:
+        wait_for(f"{url}/ready", process)
+        yield url
+
+
+@pytest.fixture(scope="module")
+def cpu_url(engine, images, tmp_path_factory):
+    with serving(engine, images["cpu"], tmp_path_factory.mktemp("cpu") / "cpu.log") as url:
+        yield url
+
+
+def check_chat_and_batch(url):
+    client = client_for(url, api_key="k")
+    question = user("What is the capital of France?")
+    stream = client.chat.completions.create(
+        model=SMOL, messages=question, temperature=0, max_tokens=9, stream=True
+    )
+    chunks = list(stream)
+    assert "Paris" in joined(chunks)[0]
+    assert len(chunks) > 5
+    batch = wait(client, submit(client, numbered(3, max_tokens=2)))
+    assert [row["custom_id"] for row in rows(client, batch.output_file_id)] == ["id-0", "id-1", "id-2"]
+
+
+def test_the_cpu_image_streams_a_chat_and_runs_a_batch_with_no_hub(cpu_url):
+    check_chat_and_batch(cpu_url)
+
+
+def test_the_front_image_relays_both(engine, images, cpu_url, tmp_path):
+    upstream = {"upstream_url": f"{cpu_url}/v1", "upstream_api_key": "k"}
+    with serving(engine, images["front"], tmp_path / "front.log", **upstream) as url:
+        check_chat_and_batch(url)
+
+
+def test_the_front_image_holds_no_torch_and_no_weights(engine, images):
+    names = set(engine.shell(images["front"], "ls /opt /opt/venv/lib/*/site-packages").split())
+    assert "fastapi" in names
+    assert not names & {"torch", "transformers", "accelerate", "model"}
+
+
+@pytest.mark.parametrize("target", ["front", "cpu"])
+def test_an_image_is_compiled_has_no_compiler_and_runs_as_nobody(engine, images, target):
+    script = """
+        id -u
+        command -v gcc
+        find /opt /usr /etc /lists -writable ! -type l 2> /dev/null
+        cd /opt && ls emberline/handler/__pycache__/cli.* venv/lib/*/*/fastapi/__pycache__/routing.* | wc -l
+    """
+    assert engine.shell(images[target], script).split() == ["65534", "2"]
+
+
+def test_the_c_sources_were_built(engine, images):
+    built = engine.shell(images["cpu"], "find /opt/emberline -name '*.so'").split()
+    assert bool(built) == any((ROOT / "emberline").rglob("*.c"))
+
+
+def test_under_lambda_the_image_asks_for_a_call(engine, images, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as runtime_api:
+        runtime_api.settimeout(120)
+        env = {"AWS_LAMBDA_RUNTIME_API": f"127.0.0.1:{runtime_api.getsockname()[1]}"} | NO_HUB
+        with engine.start(images["cpu"], tmp_path / "lambda.log", env), runtime_api.accept()[0] as call:
+            assert call.recv(4096).startswith(b"GET /2018-06-01/runtime/invocation/next ")
+
+
+def test_a_change_of_code_changes_only_the_last_layer(engine, context, images):
+    if not engine.keeps_layers:
+        pytest.skip("buildah has no overlay file system here")
+    before = engine.layers(images["cpu"])
+    with (context / "handler/app.py").open("a") as source:
+        source.write("# changed\n")
+    after = engine.layers(engine.build(context, "cpu", MODEL=SMOL))
+    assert after[:-1] == before[:-1]
+    assert after[-1] != before[-1]
