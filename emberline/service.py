@@ -4,12 +4,28 @@ from emberline.backends import Backend
 from emberline.backends.builtin import BuiltinBackend
 from emberline.backends.fallback import FallbackBackend
 from emberline.protocol.chat import ChatRequest
+from emberline.protocol.completions import CompletionRequest
+from emberline.protocol.embeddings import EmbeddingRequest
 from emberline.protocol.events import Priority
+from emberline.protocol.generation import GenerationRequest
 from emberline.protocol.models import ModelNames
+from emberline.protocol.plain import InferenceRequest
 from emberline.protocol.reply import Reply
+from emberline.protocol.request import BackendRequest
+from emberline.protocol.responses import ResponsesRequest
+from emberline.protocol.translated import TranslatedRequest
 from emberline.settings import Settings
 
-ENDPOINTS = {ChatRequest.path: ChatRequest}
+Request = BackendRequest | TranslatedRequest
+
+_KINDS: list[type[Request]] = [
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    ResponsesRequest,
+    InferenceRequest,
+]
+ENDPOINTS = {kind.path: kind for kind in _KINDS}
 
 
 class Service:
@@ -19,17 +35,19 @@ class Service:
         self._settings = settings
 
     async def prepare(
-        self, request: ChatRequest, priority: Priority = Priority.LIVE, names: ModelNames | None = None
+        self, request: Request, priority: Priority = Priority.LIVE, names: ModelNames | None = None
     ) -> Reply:
         """Raise every 4xx now, before a header is sent. The reply then only has to be read.
 
         A batch line brings the `names` under which its batch was accepted.
         """
         model = (names or self.names).resolve(request.model)
-        request = request.model_copy(update={"model": model, **self._server_defaults(request)})
-        return await self.backend.prepare(request, priority)
+        if isinstance(request, TranslatedRequest):
+            return request.translate_back(await self.prepare(request.translate(), priority, names), model)
+        defaults = self._server_defaults(request) if isinstance(request, GenerationRequest) else {}
+        return await self.backend.prepare(request.model_copy(update={"model": model, **defaults}), priority)
 
-    def _server_defaults(self, request: ChatRequest) -> dict[str, float]:
+    def _server_defaults(self, request: GenerationRequest) -> dict[str, float]:
         settings = self._settings
         defaults = {"temperature": settings.default_temperature, "top_p": settings.default_top_p}
         update = {
@@ -37,9 +55,10 @@ class Service:
             for name, value in defaults.items()
             if value is not None and getattr(request, name) is None
         }
-        if cap := settings.max_output_tokens:
-            field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-            update[field] = min(cap, request.token_limit or cap)
+        if (cap := settings.max_output_tokens) and (request.token_limit is None or request.token_limit > cap):
+            update[
+                "max_completion_tokens" if getattr(request, "max_completion_tokens", None) else "max_tokens"
+            ] = cap
         return update
 
 

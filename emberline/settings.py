@@ -31,6 +31,10 @@ class Settings(BaseSettings):
     """A torch device, such as cpu or cuda:1. auto takes CUDA when it is there."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is float32 on a CPU, and on a GPU bfloat16, or float16 where that is missing."""
+    device_map: Literal["auto", "balanced", "sequential"] | None = None
+    """Spread the model over the GPUs that are there. Requests then take turns, on the stock runner."""
+    tuned: bool = True
+    """Use the lean decoder and our own kernels where they serve. Off, it is all transformers and torch."""
 
     context_length: int | None = Field(None, ge=2)
     """The most tokens in a prompt and its reply. By default what the model and memory allow."""
@@ -41,7 +45,7 @@ class Settings(BaseSettings):
     max_waiting: int = Field(256, ge=0)
     """How many live sequences may wait beyond those before calls get a 429."""
     step_tokens: int | None = Field(None, ge=1)
-    """The most tokens computed in one step. By default 512 on a CPU and 4096 on a GPU."""
+    """The most tokens computed in one step. By default 256 on a CPU and 4096 on a GPU."""
 
     max_output_tokens: int | None = Field(None, ge=1)
     """A cap on the length of every reply."""
@@ -49,6 +53,10 @@ class Settings(BaseSettings):
     """For requests that give none. By default the model's own, else 1."""
     default_top_p: float | None = Field(None, ge=0, le=1)
     """For requests that give none. By default the model's own, else 1."""
+    chat_template: str | None = None
+    """A Jinja template in place of the model's: a file, or the text itself with backslash escapes."""
+    response_role: str = "assistant"
+    """The role of a chat reply."""
 
     upstream_url: str | None = Field(None, pattern="^https?://[^/]")
     """An OpenAI-compatible server that answers in place of the built-in engine."""
@@ -103,6 +111,20 @@ class Settings(BaseSettings):
             raise ValueError("each must look like s3://bucket/prefix/")
         # Without its slash, s3://data would also open s3://data-private.
         return tuple(prefix.rstrip("/") + "/" for prefix in prefixes)
+
+    @field_validator("chat_template")
+    @classmethod
+    def _read_template(cls, given: str | None) -> str | None:
+        if given is None:
+            return None
+        if "{{" in given or "{%" in given:
+            return given.encode("latin-1", "backslashreplace").decode("unicode_escape")
+        try:
+            return Path(given).expanduser().read_text(encoding="utf-8-sig")
+        except OSError as error:
+            raise ValueError(
+                f"it is no Jinja text, and no file that can be read ({error.strerror})"
+            ) from None
 
     @field_validator("api_key")
     @classmethod

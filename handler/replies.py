@@ -1,19 +1,18 @@
-"""Sends a reply, whole or as server-sent events, and stops the work when the caller or the time is gone."""
+"""Sends a reply, whole or streamed, and stops the work when the caller or the time is gone."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from contextlib import aclosing, asynccontextmanager
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
-from sse_starlette import EventSourceResponse
 
 from emberline.protocol.errors import ApiError, OutOfTime
 from emberline.protocol.reply import Reply
 from handler.errors import as_api_error
+from handler.framing import Framing
 
 log = logging.getLogger(__name__)
 
@@ -21,22 +20,17 @@ _CALLER_LEFT = 499
 _DEADLINE_MARGIN_SECONDS = 1
 
 
-class _EventStream(EventSourceResponse):
-    @staticmethod
-    async def _listen_for_exit_signal() -> None:
-        # The original cuts streams short at shutdown, which clients take for a finished reply, and it
-        # leaves a task polling for ever, which keeps a Lambda environment from being idle.
-        await asyncio.Event().wait()
-
-
-async def respond(request: Request, preparing: Coroutine[Any, Any, Reply], *, stream: bool) -> Response:
+async def respond(
+    request: Request, preparing: Coroutine[Any, Any, Reply], framing: Framing | Literal[False]
+) -> Response:
+    """With no `framing`, the reply is sent whole."""
     deadline = _deadline(request)
 
     async def build() -> Response:
         async with _before(deadline):
             reply = await preparing
-            if stream:
-                return _EventStream(_frames(reply, deadline), headers=reply.headers, sep="\n")
+            if framing:
+                return framing.response(_frames(reply, framing, deadline), reply.headers)
             return JSONResponse(await reply.whole(), headers=reply.headers)
 
     building, leaving = asyncio.create_task(build()), asyncio.create_task(_until_disconnect(request))
@@ -70,7 +64,8 @@ async def _until_disconnect(request: Request) -> None:
         pass
 
 
-async def _frames(reply: Reply, deadline: float | None) -> AsyncGenerator[str, None]:
+async def _frames(reply: Reply, framing: Framing, deadline: float | None) -> AsyncGenerator[bytes, None]:
+    sent = 0
     try:
         async with aclosing(reply.chunks()) as chunks:
             while True:
@@ -78,12 +73,11 @@ async def _frames(reply: Reply, deadline: float | None) -> AsyncGenerator[str, N
                     chunk = await anext(chunks, None)
                 if chunk is None:
                     break
-                yield json.dumps(chunk, separators=(",", ":"))
+                yield framing.frame(chunk)
+                sent += 1
     except Exception as error:
         if not isinstance(error, ApiError):
             log.exception("A stream failed")
-        yield json.dumps(
-            as_api_error(error).envelope()
-        )  # a stream that merely ends raises nothing in the SDK
+        yield framing.frame(framing.failure(as_api_error(error), sent))
     else:
-        yield "[DONE]"
+        yield framing.end

@@ -2,16 +2,16 @@
 
 from abc import ABC, abstractmethod
 
-from emberline.protocol.chat import ChatRequest
 from emberline.protocol.events import Priority
 from emberline.protocol.reply import Reply
+from emberline.protocol.request import BackendRequest
 
 
 class Backend(ABC):
     """The defaults suit a backend that has nothing to load."""
 
     @abstractmethod
-    async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
+    async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
         """Raise every error that the request itself can cause. `request.model` names the reply."""
 
     @property

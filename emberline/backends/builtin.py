@@ -8,13 +8,15 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from emberline.backends import Backend
-from emberline.backends.generation import Generator
+from emberline.backends.answers.embedding import Embedder
+from emberline.backends.answers.gate import Gate
+from emberline.backends.answers.generation import Generator
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine
-from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import EmberlineError, SetupError
 from emberline.protocol.events import Priority
 from emberline.protocol.reply import Reply
+from emberline.protocol.request import BackendRequest
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -41,43 +43,49 @@ class BuiltinBackend(Backend):
         self._load = load
         self._thread = threading.Thread(target=self._own_the_model, name="engine", daemon=True)
         self._starting = threading.Lock()
-        self._generator: Future[Generator] = Future()
+        self._answerer: Future[Generator | Embedder] = Future()
+        self._engine: Engine | None = None
 
     @property
     def is_ready(self) -> bool:
-        return self._generator.done() and not self._generator.exception()
+        return self._answerer.done() and not self._answerer.exception()
 
     def start(self) -> None:
         with self._starting:
             if self._thread.ident is None:
-                self._generator.set_running_or_notify_cancel()  # so that no waiter who gives up can cancel it
+                self._answerer.set_running_or_notify_cancel()  # so that no waiter who gives up can cancel it
                 self._thread.start()
 
     async def wait_until_ready(self) -> None:
         if not self.is_ready:
             self.start()
-            await asyncio.wrap_future(self._generator)
+            await asyncio.wrap_future(self._answerer)
 
-    async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
+    async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
         await self.wait_until_ready()
-        return await self._generator.result().prepare(request, priority)
+        return await self._answerer.result().prepare(request, priority)
 
     def close(self) -> None:
-        if self.is_ready:
-            self._generator.result().engine.stop()
+        if self._engine and self.is_ready:
+            self._engine.stop()
             self._thread.join()
 
     def _own_the_model(self) -> None:
         try:
             model = self._load(self._settings)
-            engine = Engine(model.runner, model.limits)
+            engine = self._engine = Engine(model.runner, model.limits)
             engine.probe()
-            self._generator.set_result(Generator(engine, model, self._settings))
+            gate = Gate(engine, model, self._settings)
+            self._answerer.set_result(
+                Embedder(gate, model, model.embedding)
+                if model.embedding
+                else Generator(gate, model, self._settings)
+            )
             engine.run()
         except BaseException as error:
             log.critical("The engine cannot go on. %s", error, exc_info=not isinstance(error, EmberlineError))
             if self._spare and not self.is_ready:
-                self._generator.set_exception(SetupError(str(error)))
+                self._answerer.set_exception(SetupError(str(error)))
                 return
             # Lambda reads no health route: only a process that ends is replaced.
             os._exit(1)

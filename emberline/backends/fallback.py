@@ -3,10 +3,10 @@
 import logging
 
 from emberline.backends import Backend
-from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import SetupError, Unavailable
 from emberline.protocol.events import Priority
 from emberline.protocol.reply import Reply
+from emberline.protocol.request import BackendRequest
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ class FallbackBackend(Backend):
     def __init__(self, hasty: Backend, spare: Backend, patient: Backend) -> None:
         self._hasty, self._spare, self._patient = hasty, spare, patient
 
-    async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
+    async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
         if priority is Priority.BATCH:  # it can wait, and has no header to tell of the CPU
             return await self._patient.prepare(request, priority)
         try:

@@ -12,10 +12,10 @@ from email.utils import parsedate_to_datetime
 import httpx2
 
 from emberline.backends import Backend
-from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import ApiError, InvalidRequest, OutOfTime, Overloaded, SetupError, Unavailable
 from emberline.protocol.events import Priority
 from emberline.protocol.reply import Chunks, Json, Reply
+from emberline.protocol.request import BackendRequest
 from emberline.settings import Settings
 
 _BATCH_PATIENCE_SECONDS = 300
@@ -37,12 +37,12 @@ class RelayBackend(Backend):
         self._lines_wait_until = 0.0
         self._live = 0
 
-    async def prepare(self, request: ChatRequest, priority: Priority) -> Reply:
+    async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
         bodies = self._exchange(request, priority)
         await anext(bodies)
         return _Relayed(bodies, str(request.model))
 
-    async def _exchange(self, request: ChatRequest, priority: Priority) -> Chunks:
+    async def _exchange(self, request: BackendRequest, priority: Priority) -> Chunks:
         """Yields once when the other server has accepted the request, and then what it says."""
         live, arrived = priority is Priority.LIVE, time.monotonic()
         try:
@@ -85,7 +85,7 @@ class RelayBackend(Backend):
         await asyncio.sleep(wait)
         return time.monotonic() + _BATCH_PATIENCE_SECONDS
 
-    async def _send(self, request: ChatRequest, give_up: float) -> httpx2.Response:
+    async def _send(self, request: BackendRequest, give_up: float) -> httpx2.Response:
         """Tries again for as long as the other server has surely not begun the work."""
         model = self._settings.upstream_model or self._settings.names.id
         body = request.model_dump(mode="json", exclude_unset=True) | {"model": model}
@@ -112,7 +112,7 @@ class RelayBackend(Backend):
             await asyncio.sleep(wait)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    async def _check_health(self, like: ChatRequest) -> None:
+    async def _check_health(self, like: BackendRequest) -> None:
         """A batch line must not be blamed for a server that fails on everything."""
         async with aclosing(await self._send(like.harmless(), give_up=0)) as response:
             if not response.is_success:

@@ -11,26 +11,28 @@ from emberline.engine.sequence import Sequence
 class BlockPool:
     """Counted references to blocks. A full block that nobody uses stays findable until its room is needed."""
 
-    def __init__(self, size: int, block_tokens: int) -> None:
+    def __init__(self, size: int, block_tokens: int, spare: int | None = None) -> None:
         self.size = size
         self.block_tokens = block_tokens
         self._users = [0] * size
-        self._blank = list(reversed(range(size)))  # a stack, so that few pages of memory are ever touched
+        self._spare = size if spare is None else spare
+        self._touched = 0  # the blocks from here on were never used, and take no memory
+        self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return self.size - self._touched + len(self._blank) + len(self._idle)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
     def find_prefix(self, sequence: Sequence) -> list[int]:
-        """The blocks that already hold its start. Never its last token, whose logits are needed."""
-        found = []
-        for index in range((len(sequence.tokens) - 1) // self.block_tokens):
+        """The blocks that already hold its start. Never a token whose logits are needed."""
+        found, needed = [], sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        for index in range(needed // self.block_tokens):
             block = self._block_of.get(self._hash(sequence, index))
             if block is None:
                 break
@@ -73,6 +75,9 @@ class BlockPool:
     def _blank_block(self) -> int:
         if self._blank:
             return self._blank.pop()
+        if self._touched < self.size and len(self._idle) <= self._spare:
+            self._touched += 1
+            return self._touched - 1
         block, _ = self._idle.popitem(last=False)
         self.unpublish([block])
         return block

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from emberline.engine.runner import Chunk, Draw, Runner
+from emberline.engine.runner import Chunk, Runner
 from emberline.engine.scheduler import Limits, Scheduler
-from emberline.engine.sequence import Sampling, Sequence
+from emberline.engine.sequence import Draw, Sampling, Sequence
 from emberline.protocol.errors import ApiError
 from emberline.protocol.events import FinishReason
 
@@ -18,9 +18,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Token:
-    choice: int
-    id: int
-    logprob: float
+    sequence: Sequence
+    draw: Draw
     finish_reason: FinishReason | None
 
 
@@ -88,14 +87,19 @@ class Engine:
         self._listeners.pop(sequence, None)
 
     def _record(self, chunk: Chunk, draw: Draw) -> None:
-        if math.isnan(draw.logprob):
-            self._fail(chunk, "The model's output is not a number. Try a wider dtype, such as float32.")
-            return
         sequence = chunk.sequence
+        try:
+            if math.isnan(draw.logprob):
+                raise ApiError("The model's output is not a number. Try a wider dtype, such as float32.")
+            if sequence.guide:
+                sequence.guide.accept(draw.token)
+        except ApiError as error:
+            self._fail(chunk, error.message)
+            return
         self.scheduler.record(sequence, draw.token)
         finish_reason = sequence.finish_reason
         listener = self._listeners.pop(sequence) if finish_reason else self._listeners[sequence]
-        listener(Token(sequence.choice, draw.token, draw.logprob, finish_reason))
+        listener(Token(sequence, draw, finish_reason))
 
     def _fail(self, chunk: Chunk, reason: str) -> None:
         self.scheduler.abandon(chunk)

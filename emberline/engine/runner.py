@@ -1,9 +1,9 @@
 """The seam between the engine and a model."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from emberline.engine.sequence import Sequence
+from emberline.engine.sequence import Draw, Sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,13 +15,18 @@ class Chunk:
     end: int
 
     @property
+    def width(self) -> int:
+        return self.end - self.start
+
+    @property
     def catches_up(self) -> bool:
         return self.end == len(self.sequence.tokens)
 
-
-class Draw(NamedTuple):
-    token: int
-    logprob: float  # the model's own, before temperature, penalties and bias
+    @property
+    def unscored(self) -> range:
+        """Its positions whose logits are needed to score the prompt."""
+        wanted = self.sequence.unscored
+        return range(max(self.start, wanted.start), min(self.end, wanted.stop))
 
 
 class Runner(Protocol):

@@ -16,6 +16,7 @@ class Limits:
     max_running: int
     block_tokens: int = 16
     patience: int = 256  # steps that the oldest batch line may go without a token
+    spare_blocks: int | None = None  # unused prefixes worth touching new memory for; None: all
 
     @property
     def tokens(self) -> int:
@@ -32,7 +33,7 @@ class Scheduler:
     def __init__(
         self, limits: Limits, *, share_prefixes: bool, on_release: Callable[[Sequence], None]
     ) -> None:
-        self.pool = BlockPool(limits.blocks, limits.block_tokens)
+        self.pool = BlockPool(limits.blocks, limits.block_tokens, limits.spare_blocks)
         self._limits = limits
         self._share_prefixes = share_prefixes
         self._on_release = on_release
@@ -63,7 +64,7 @@ class Scheduler:
                 break
             start = sequence.computed
             end = sequence.computed = min(len(sequence.tokens), start + budget)
-            if self._share_prefixes:
+            if self._shares(sequence):
                 # Published before it is computed, so that prompts which arrive together share it too.
                 self.pool.publish(sequence, start, end)
             chunks.append(Chunk(sequence, start, end))
@@ -96,7 +97,7 @@ class Scheduler:
         admitting = sequence not in self._running
         if admitting and len(self._running) >= self._limits.max_running:
             return False
-        shared = self.pool.find_prefix(sequence) if admitting and self._share_prefixes else []
+        shared = self.pool.find_prefix(sequence) if admitting and self._shares(sequence) else []
         fresh = self.pool.blocks_for(len(sequence.tokens)) - len(sequence.blocks) - len(shared)
         if not self.pool.can_take(shared, fresh):
             return False
@@ -107,6 +108,9 @@ class Scheduler:
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
         return True
+
+    def _shares(self, sequence: Sequence) -> bool:
+        return self._share_prefixes and sequence.images is None  # two pictures have the same tokens
 
     def _release(self, sequence: Sequence) -> None:
         if sequence in self._running:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from emberline.protocol.events import FinishReason, Priority
 
@@ -11,11 +12,32 @@ class Sampling:
     max_tokens: int
     temperature: float = 0
     top_p: float = 1
+    top_k: int = 0
+    min_p: float = 0
+    typical_p: float = 1
+    repetition_penalty: float = 1
+    no_repeat_ngram_size: int = 0
     frequency_penalty: float = 0
     presence_penalty: float = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
     end_tokens: frozenset[int] = frozenset()
+    ranks: int = 0  # how many of the likeliest tokens to report with each draw
+    choices: int = 1  # how many sequences have this prompt
+
+
+class Draw(NamedTuple):
+    token: int
+    logprob: float  # the model's own, before temperature, penalties and bias
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Guide(Protocol):
+    def allowed(self) -> bytes | None:
+        """One bit for each token that may come next, the lowest first. None allows all."""
+
+    def accept(self, token: int) -> None:
+        """Raises `ApiError` if the sequence cannot go on."""
 
 
 class Sequence:
@@ -29,10 +51,15 @@ class Sequence:
         self.sampling = sampling
         self.choice = choice
         self.priority = priority
+        self.guide: Guide | None = None
+        self.images: Mapping[str, Any] | None = None  # the model's inputs beside the prompt's tokens
         self.computed = 0
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
         self.cached_tokens: int | None = None  # of the prompt, when it was first admitted
+        # A runner fills these in.
+        self.prompt_scores: list[Draw] | None = None  # from the second token on; a list asks for them
+        self.embedding: list[float] = []
 
     @property
     def output(self) -> list[int]:
@@ -41,6 +68,13 @@ class Sequence:
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed to score the prompt."""
+        return (
+            range(0) if self.prompt_scores is None else range(len(self.prompt_scores), self.prompt_length - 1)
+        )
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -10,6 +10,7 @@ from emberline.protocol.errors import SetupError
 
 MIB = 2**20
 _CPU_POOL_BYTES = 2048 * MIB
+_LAMBDA_MB_PER_CPU = 1769
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # versions 2 and 1
 
@@ -30,6 +31,25 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         return torch.float32  # most CPUs emulate 16-bit products, several times slower
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if has_bfloat16 else torch.float16
+
+
+def granted_cpus(cgroup: Path = _CGROUP) -> int:
+    """A container or a Lambda function sees more CPUs than it may keep busy."""
+    grants = [
+        _cpu_quota(cgroup),
+        int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 0)) / _LAMBDA_MB_PER_CPU,
+    ]
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([visible, *(max(1, round(grant)) for grant in grants if grant > 0)])
+
+
+def set_threads() -> None:
+    """For torch and our kernels alike, unless the operator has chosen."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        on_lambda = (
+            "AWS_LAMBDA_FUNCTION_MEMORY_SIZE" in os.environ
+        )  # whose vCPUs may pass for half as many cores
+        torch.set_num_threads(granted_cpus() if on_lambda else min(granted_cpus(), torch.get_num_threads()))
 
 
 def pool_bytes(device: torch.device, one_context: int) -> int:
@@ -60,3 +80,13 @@ def _read_limit(path: Path) -> int:
         return int(path.read_text())
     except (OSError, ValueError):  # no such file, or "max"
         return 0
+
+
+def _cpu_quota(cgroup: Path) -> float:
+    try:
+        quota, period = (cgroup / "cpu.max").read_text().split()
+        return int(quota) / int(period)
+    except (OSError, ValueError):  # version 1, or "max"
+        return _read_limit(cgroup / "cpu/cpu.cfs_quota_us") / (
+            _read_limit(cgroup / "cpu/cpu.cfs_period_us") or 1
+        )

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, mod
 from emberline.protocol.errors import InvalidRequest
 
 
-def _whole_unicode(text: str) -> str:
+def whole_unicode(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -15,13 +15,13 @@ def _whole_unicode(text: str) -> str:
     return text
 
 
-Text = Annotated[str, AfterValidator(_whole_unicode)]
+Text = Annotated[str, AfterValidator(whole_unicode)]
 
 
 class RequestModel(BaseModel):
     """Unknown fields are ignored, and an explicit null means absent."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, serialize_by_alias=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,85 +1,100 @@
 """The chat completion request."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from emberline.protocol.base import RequestModel, Text
-from emberline.protocol.errors import InvalidRequest
+from emberline.protocol.base import Text
+from emberline.protocol.generation import MAX_TOP_LOGPROBS, GenerationRequest
 from emberline.protocol.messages import Message
+from emberline.protocol.request import invalid
+from emberline.protocol.structure import MAX_TOOLS, Function, JsonObject, NamedFunction, NamedTool, Tool
 
-# Fields that would change the answer and are not honoured, with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "logprobs": (False, "false"),
-    "top_logprobs": (0,),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "audio": (),
-    "moderation": (),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    "top_k": (0, -1),
-    "min_p": (0,),
-    "typical_p": (1,),
-    "repetition_penalty": (1,),
-    "no_repeat_ngram_size": (0,),
-    "best_of": (1,),
-    "ignore_eos": (False, "false"),
-    "echo": (False, "false"),
-    "add_generation_prompt": (True, "true"),
-    "continue_final_message": (False, "false"),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-}
+MAX_MESSAGES = 4096
+
+_InOrder = Field(union_mode="left_to_right")
 
 
-class StreamOptions(RequestModel):
-    include_usage: bool = False
+class ChatRequest(GenerationRequest):
+    path = "/v1/chat/completions"
+    smallest = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    unsupported = GenerationRequest.unsupported | {
+        "modalities": (["text"],),
+        "audio": (),
+        "moderation": (),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+        "chat_template": (),
+        "documents": ([],),
+    }
 
-
-class ChatRequest(RequestModel):
-    path: ClassVar[str] = "/v1/chat/completions"
-
-    model: Text | None = None
-    messages: list[Message] = Field(min_length=1)
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=128)
-    max_tokens: int | None = Field(None, ge=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
-    stop: list[Text] = []
-    seed: int | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Annotated[Literal["none", "auto", "required"] | NamedTool, _InOrder] = "auto"
+    parallel_tool_calls: bool = True
+    functions: list[Function] = Field([], max_length=MAX_TOOLS)
+    function_call: Annotated[Literal["none", "auto"] | NamedFunction, _InOrder] = "auto"
+    reasoning_effort: Text | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: JsonObject = {}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            for name, harmless in UNSUPPORTED.items():
-                if data.get(name) not in (None, *harmless):
-                    raise InvalidRequest(
-                        f"'{name}' is not supported by this server.", param=name, code="unsupported_parameter"
-                    )
-        return data
-
-    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
-    @classmethod
-    def _one_or_many(cls, stop: object) -> object:
-        return [stop] if isinstance(stop, str) else stop
+    @model_validator(mode="after")
+    def _check_tools_and_logprobs(self) -> Self:
+        names = [function.name for function in self.offered]
+        if self.tools and self.functions:
+            raise invalid("functions", "give either 'tools' or 'functions'")
+        if len(set(names)) < len(names):
+            raise invalid("functions" if self.functions else "tools", "two of them have the same name")
+        if self.tool_choice == "required" and not names:
+            raise invalid("tool_choice", "there are no 'tools' to call")
+        if self.named and self.named not in names:
+            param = "tool_choice" if isinstance(self.tool_choice, NamedTool) else "function_call"
+            raise invalid(param, f"no function on offer is named {self.named!r}")
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "it needs 'logprobs' to be true")
+        return self
 
     @property
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    @classmethod
-    def harmless(cls) -> Self:
-        return cls.parse({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1})
+    @property
+    def ranks(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def continues(self) -> bool:
+        """Whether the reply goes on with the last message, under its role."""
+        return self.continue_final_message or not self.add_generation_prompt
+
+    @property
+    def offered(self) -> list[Function]:
+        return [tool.function for tool in self.tools] or self.functions
+
+    @property
+    def named(self) -> str | None:
+        if isinstance(self.tool_choice, NamedTool):
+            return self.tool_choice.function.name
+        return self.function_call.name if isinstance(self.function_call, NamedFunction) else None
+
+    @property
+    def callable(self) -> list[Function]:
+        if "none" in (self.tool_choice, self.function_call):
+            return []
+        return [function for function in self.offered if self.named in (None, function.name)]
+
+    @property
+    def must_call(self) -> bool:
+        return bool(self.callable) and (self.tool_choice == "required" or self.named is not None)
+
+    @property
+    def one_call(self) -> bool:
+        return bool(self.functions or self.named) or not self.parallel_tool_calls
+
+    @property
+    def is_guided(self) -> bool:
+        return self.must_call or super().is_guided

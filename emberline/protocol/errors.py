@@ -45,6 +45,10 @@ class InvalidRequest(ApiError):
     status = 400
     type = "invalid_request_error"
 
+    def renamed(self, param: str) -> Self:
+        """The same complaint, about the field that the caller really sent."""
+        return type(self)(self.message.replace(f"'{self.param}'", f"'{param}'"), param=param, code=self.code)
+
     @classmethod
     def from_validation(cls, errors: Sequence[Mapping[str, Any]]) -> Self:
         param, reason = explain(errors)
@@ -95,5 +99,6 @@ class Overloaded(Unavailable):
 def explain(errors: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
     """The field, spelled like `messages[0].role`, and the reason of pydantic's first complaint."""
     first = errors[0]
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+    steps = (step for step in first["loc"] if not str(step).startswith("literal["))  # a union's first branch
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     return path.removeprefix("."), first["msg"].removeprefix("Value error, ")

@@ -1,17 +1,27 @@
-"""One choice of a reply, from the engine's tokens to deltas of text."""
+"""One choice of a reply, from the engine's tokens to deltas."""
 
 from collections.abc import Iterable, Sequence
 
 from emberline.protocol.events import Delta, FinishReason
 from emberline.text.detokenizer import Decode, Detokenizer
+from emberline.text.markup import Markup, MarkupReader
 from emberline.text.stops import StopFilter
 
 
 class ChoiceText:
-    def __init__(self, index: int, decode: Decode, prompt: Sequence[int], stops: Iterable[str]) -> None:
+    def __init__(
+        self,
+        index: int,
+        decode: Decode,
+        prompt: Sequence[int],
+        stops: Iterable[str],
+        markup: Markup | None = None,
+    ) -> None:
         self._index = index
         self._detokenizer = Detokenizer(decode, prompt)
         self._filter = StopFilter(stops)
+        self._reader = MarkupReader(markup or Markup())
+        self.reasoning_tokens = 0
 
     def push(self, token: int, finish_reason: FinishReason | None) -> Delta:
         """`finish_reason` is the engine's: "stop" marks an end-of-sequence token, which is not text."""
@@ -20,7 +30,8 @@ class ChoiceText:
             text += self._detokenizer.pending_text()
         text = self._filter.push(text)
         if self._filter.stopped:
-            return Delta(self._index, text, "stop")
-        if finish_reason:
+            finish_reason = "stop"
+        elif finish_reason:
             text += self._filter.flush()
-        return Delta(self._index, text, finish_reason)
+        self.reasoning_tokens += self._reader.is_thinking
+        return self._reader.read(Delta(self._index, text, finish_reason))

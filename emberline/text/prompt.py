@@ -1,90 +1,118 @@
-"""Chat messages to the token ids of a prompt."""
+"""A chat request as the token ids of a prompt, and what to expect of its reply."""
 
-import json
-import threading
-from typing import TYPE_CHECKING, Any, cast
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 from jinja2 import TemplateError
 
+from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
-from emberline.protocol.messages import FunctionCall, Message, ToolCall
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from emberline.protocol.request import invalid, unsupported
+from emberline.text import turns
+from emberline.text.dialects import THINKING, as_tools, dialect_of
+from emberline.text.markup import Markup
+from emberline.text.vocabulary import Vocabulary
 
 _TRANSCRIPT = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n{% endfor %}"
-    "Assistant:"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _TRANSCRIPT_STOPS = ("\nUser:", "\nSystem:")
-_ROLES = {"developer": "system", "function": "tool"}
+_PROBE = "Can you read this?"
+_RESERVED = {"messages", "conversations", "processor_kwargs", "return_offsets_mapping"}
 
 
 class ChatFormat:
-    """The model's chat template or, for a model with none, a plain transcript."""
+    """The operator's chat template, else the model's, else a plain transcript."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer = tokenizer
-        self._encoding = threading.Lock()  # encoding sets options on the tokenizer
-        self.stops: tuple[str, ...] = ()
-        if tokenizer.chat_template:
-            self._template = tokenizer.get_chat_template()
-        else:
-            adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-            self._template = "{{ bos_token }}" + _TRANSCRIPT if adds_bos else _TRANSCRIPT
-            self.stops = _TRANSCRIPT_STOPS
+    def __init__(self, vocabulary: Vocabulary, template: str | None = None) -> None:
+        self._vocabulary = vocabulary
+        tokenizer = vocabulary.tokenizer
+        self.stops = () if template or tokenizer.chat_template else _TRANSCRIPT_STOPS
+        if self.stops:
+            template = "{{ bos_token }}" + _TRANSCRIPT if vocabulary.start else _TRANSCRIPT
+        self._template = template or tokenizer.get_chat_template()
+        self._tool_template = template or tokenizer.get_chat_template(tools=[])
+        self._dialect = dialect_of(self._tool_template)
+        self._thinks = any(each in self._template or each in vocabulary.added for each in THINKING)
+        self._needs_parts = not self._reads_strings()
+        self._reserved = _RESERVED | set(inspect.signature(tokenizer.apply_chat_template).parameters)
 
-    def encode(self, messages: list[Message]) -> list[int]:
-        as_turn = _turn if "tool_calls" in self._template else _turn_without_tools
-        try:
-            with self._encoding:
-                ids = self._tokenizer.apply_chat_template(
-                    [as_turn(message) for message in messages],
-                    chat_template=self._template,
-                    add_generation_prompt=True,
-                    tokenize=True,
-                    sanitize_control_tokens=True,
-                    return_dict=False,
-                    tokenizer_kwargs={"verbose": False},
-                )
-        except (TemplateError, TypeError, ValueError) as error:
-            reason = f"The model's chat template refused these messages: {error}"
-            raise InvalidRequest(reason, param="messages", code="invalid_messages") from error
+    def encode(self, request: ChatRequest) -> list[int]:
+        with self._vocabulary.encoding, refusals():
+            ids = self._vocabulary.tokenizer.apply_chat_template(
+                **self.arguments(request), return_dict=False, tokenizer_kwargs={"verbose": False}
+            )
         return cast(list[int], ids)
 
-    def decode(self, ids: list[int]) -> str:
-        text = self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return cast(str, text)
+    def arguments(self, request: ChatRequest) -> dict[str, Any]:
+        """For `apply_chat_template`, be it a tokenizer's or a processor's."""
+        functions = request.callable
+        template = self._tool_template if functions else self._template
+        knows_tools = "tool_calls" in template
+        conversation = list(
+            map(turns.as_turn if knows_tools else turns.as_turn_without_tools, request.messages)
+        )
+        lists_tools = knows_tools and "tools" in template
+        if functions and not lists_tools:
+            conversation = turns.with_tool_manual(conversation, functions)
+        return self._variables(request) | {
+            "conversation": list(map(turns.in_parts, conversation)) if self._needs_parts else conversation,
+            "tools": as_tools(functions) if functions and lists_tools else None,
+            "chat_template": template,
+            "add_generation_prompt": not request.continues,
+            "continue_final_message": request.continues,
+            "tokenize": True,
+            "sanitize_control_tokens": True,
+        }
+
+    def markup(self, request: ChatRequest, prompt: list[int]) -> Markup:
+        tail = self._vocabulary.decode(prompt[-8:], prompt[-8:]).rstrip() if self._thinks else ""
+        is_free = not request.is_guided
+        return Markup(
+            thinking_until=next((end for start, end in THINKING.items() if tail.endswith(start)), None),
+            may_think=self._thinks and is_free and not request.continues,
+            functions=request.callable,
+            dialect=self._dialect if is_free else None,
+            one_call=request.one_call,
+        )
+
+    def markers(self, markup: Markup) -> set[int]:
+        """The special tokens that must survive decoding for the markup to be read."""
+        names = [*THINKING, *THINKING.values()] if markup.may_think or markup.thinking_until else []
+        names += markup.dialect.markers if markup.dialect and markup.functions else []
+        return {self._vocabulary.added[name] for name in names if name in self._vocabulary.added}
+
+    def _variables(self, request: ChatRequest) -> dict[str, Any]:
+        if taken := self._reserved & request.chat_template_kwargs.keys():
+            raise invalid("chat_template_kwargs", f"{min(taken)!r} is no variable of the template")
+        variables: dict[str, Any] = {}
+        if request.is_guided:
+            variables["enable_thinking"] = False  # the grammar leaves no room for it
+        if effort := request.reasoning_effort:
+            if effort != "none" and not (self._thinks or "reasoning_effort" in self._template):
+                raise unsupported("reasoning_effort", "needs a model that thinks, which this is not")
+            variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
+        return variables | request.chat_template_kwargs
+
+    def _reads_strings(self) -> bool:
+        """Some templates for images take only lists of parts, and silently drop a string."""
+        conversation = [{"role": "user", "content": _PROBE}]
+        try:
+            rendered = self._vocabulary.tokenizer.apply_chat_template(
+                conversation, chat_template=self._template, tokenize=False
+            )
+        except (TemplateError, TypeError, ValueError):
+            return True  # requests will be told the reason
+        return _PROBE in rendered
 
 
-def _turn(message: Message) -> dict[str, Any]:
-    turn = {
-        "role": _ROLES.get(message.role, message.role),
-        "content": message.content or message.refusal or "",
-        "name": message.name,
-        "tool_call_id": message.tool_call_id,
-        "tool_calls": [_call(call) for call in message.calls] or None,
-    }
-    return {name: value for name, value in turn.items() if value is not None}
-
-
-def _turn_without_tools(message: Message) -> dict[str, Any]:
-    """Calls and results as plain text, for a template that would drop them or choke on them."""
-    turn = _turn(message)
-    if turn["role"] == "tool":
-        return {"role": "user", "content": f"Tool result: {turn['content']}"}
-    calls = [f"Tool call: {call.function.name}({call.function.arguments})" for call in message.calls]
-    return turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
-
-
-def _call(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.function.name, "arguments": _arguments(call.function)}
-    return call.model_dump(exclude_none=True) | {"function": function}
-
-
-def _arguments(function: FunctionCall) -> object:
-    """Templates expect an object where the wire has its JSON text."""
+@contextmanager
+def refusals() -> Iterator[None]:
     try:
-        return json.loads(function.arguments)
-    except (ValueError, RecursionError):
-        return function.arguments
+        yield
+    except (TemplateError, TypeError, ValueError) as error:
+        reason = f"The model's chat template refused these messages: {error}"
+        raise InvalidRequest(reason, param="messages", code="invalid_messages") from error

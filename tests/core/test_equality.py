@@ -4,12 +4,13 @@ import random
 from dataclasses import dataclass, replace
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from emberline.engine.loaded import LoadedModel
+from emberline.model import native
 from emberline.model.loading import load_model
-from emberline.model.packed import PACKED_TYPES
-from emberline.model.stock import StockRunner
+from emberline.model.pretrained.hooked import PACKED_TYPES
 from emberline.protocol.events import Priority
 from emberline.settings import Settings
 from tests.support.models import VOCABULARY, Driver, save_tiny, stock_greedy
@@ -31,6 +32,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {"factor": 16.0, "original_max_position_embeddings": 16}
 LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 52}
 
 
@@ -44,13 +46,16 @@ PACKED = {
     "llama/biases": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "llama/llama3-rope": rope("llama3", **LLAMA3),
     "llama/linear-rope": rope("linear", factor=2.0),
+    "llama/bfloat16": {"stored_as": torch.bfloat16},
+    "llama/float16": {"stored_as": torch.float16},
+    "ministral3": {"head_dim": 16} | rope("yarn", **YARN, llama_4_scaling_beta=0.5),
     "mistral": WINDOW,
     "mixtral": WINDOW | EXPERTS | {"num_local_experts": 4},
     "qwen2": WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3": {"head_dim": 16},
     "qwen3/yarn": {"head_dim": 16} | rope("yarn", factor=4.0, original_max_position_embeddings=64),
     "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32},
-    "phi": {},
+    "phi": {"stored_as": torch.bfloat16},
     "phi3": WINDOW,
     "gemma": {"head_dim": 16},
     "gemma2": MIXED_LAYERS | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
@@ -78,12 +83,26 @@ STOCK = {
     "phi3/longrope": rope("longrope", **LONGROPE) | {"original_max_position_embeddings": 52},
     "openai-gpt": {},
 }
+LEAN = ["SmolLM2", *(name for name in PACKED if name.split("/")[0] in ("llama", "mistral", "qwen2", "qwen3"))]
+LEAN.remove("qwen3/yarn")
+# Each model as it is served by default; the lean ones also without a compiler; the packed ones also untuned.
+CASES = [
+    *((name, "tuned") for name in [*REAL, *PACKED, *STOCK]),
+    *((name, "uncompiled") for name in LEAN if name not in REAL),
+    *((name, "untuned") for name in PACKED),
+    *(
+        pytest.param((name, way), marks=pytest.mark.slow)
+        for name in REAL
+        for way in ("uncompiled", "untuned")
+    ),
+]
 
 
 @dataclass
 class Case:
     model: LoadedModel
-    packed: bool
+    path: str
+    prompt_logprobs: list
     prompt: list
     others: list
     expected: dict
@@ -98,13 +117,19 @@ class Case:
         assert logprobs == pytest.approx(expected_logprobs, abs=TOLERANCE)
 
 
-@pytest.fixture(scope="module", params=[*REAL, *PACKED, *STOCK])
+@pytest.fixture(scope="module", params=CASES, ids=" ".join)
 def case(request, tmp_path_factory):
-    name, rng = request.param, random.Random(0)
+    (name, way), rng = request.param, random.Random(0)
     source = REAL.get(name) or save_tiny(
         tmp_path_factory.mktemp("model"), name.split("/")[0], **(PACKED | STOCK)[name]
     )
-    model = load_model(Settings(model=source, device="cpu", kv_cache_mb=128))
+    with pytest.MonkeyPatch.context() as patch:
+        if way == "uncompiled":
+            patch.setattr(native, "_load", lambda: None)
+        model = load_model(Settings(model=source, device="cpu", kv_cache_mb=128, tuned=way != "untuned"))
+    path = "StockRunner" if name in STOCK else "HookedNetwork"
+    if name in LEAN and way != "untuned":
+        path = "NativeDecoder" if way == "tuned" else "LeanDecoder"
 
     def noise(length):
         return [rng.randrange(3, VOCABULARY) for _ in range(length)]
@@ -113,15 +138,17 @@ def case(request, tmp_path_factory):
     others = [prompt[: rng.choice([0, 20, 40])] + noise(rng.randint(1, 20)) for _ in range(16)]
     stock = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
     expected = {tuple(each): stock_greedy(stock, each, REPLY) for each in [prompt, others[0], others[-1]]}
-    return Case(model, name not in STOCK, prompt, others, expected)
+    with torch.no_grad():
+        logprobs = stock(torch.tensor([prompt]), use_cache=False).logits[0].log_softmax(-1)
+    return Case(model, path, logprobs[range(len(prompt) - 1), prompt[1:]].tolist(), prompt, others, expected)
 
 
 def test_every_packed_type_has_a_case():
     assert {name.split("/")[0] for name in PACKED} == PACKED_TYPES
 
 
-def test_only_listed_models_are_packed(case):
-    assert isinstance(case.model.runner, StockRunner) != case.packed
+def test_each_model_takes_the_path_meant_for_it(case):
+    assert type(getattr(case.model.runner, "network", case.model.runner)).__name__ == case.path
 
 
 def test_alone(case):
@@ -141,7 +168,7 @@ def test_after_a_prefix_hit(case):
     driver.finish(driver.add([*case.prompt[:35], 5, 6], 1))
     sequence = driver.add(case.prompt, REPLY)
     case.check(driver, sequence)
-    assert sequence.cached_tokens == (32 if case.packed else 0)
+    assert sequence.cached_tokens == (0 if case.path == "StockRunner" else 32)
 
 
 def test_after_preemption(case):
@@ -153,3 +180,17 @@ def test_after_preemption(case):
     driver.engine.step()
     assert (sequence.output_length, sequence.computed) == (4, 0)
     case.check(driver, sequence)
+
+
+def test_a_scored_prompt_with_choices_that_share_it(case, monkeypatch):
+    monkeypatch.setattr("emberline.model.pretrained.stock._SCORED_AT_ONCE", 20)
+    driver = case.driver(step_tokens=19)
+    driver.finish(driver.add(case.prompt, 1))  # a cached prefix must not skip any score
+    first, second = (driver.add(case.prompt, REPLY, choice, choices=2) for choice in range(2))
+    first.prompt_scores = []
+    case.check(driver, first)
+    case.check(driver, second)
+    assert [draw.token for draw in first.prompt_scores] == case.prompt[1:]
+    assert [draw.logprob for draw in first.prompt_scores] == pytest.approx(
+        case.prompt_logprobs, abs=TOLERANCE
+    )

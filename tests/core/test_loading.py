@@ -1,12 +1,15 @@
 import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from emberline.model import hardware
+from emberline.model import hardware, native
+from emberline.model.lean import load_lean
 from emberline.model.loading import load_model
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
@@ -33,7 +36,7 @@ def test_the_generation_config_gives_defaults_and_every_end_token(folder):
         top_p=0.9,
     )
     model = load_model(Settings(model=folder))
-    assert (model.end_tokens, model.temperature, model.top_p) == ({2, 7, 9}, 0.6, 0.9)
+    assert (model.end_tokens, model.defaults) == ({2, 7, 9}, {"temperature": 0.6, "top_p": 0.9})
 
 
 def test_the_context_shrinks_to_what_the_pool_holds(folder):
@@ -97,3 +100,59 @@ def test_free_memory_respects_cgroup_and_lambda_limits(tmp_path, monkeypatch):
     assert hardware.free_host_bytes(tmp_path) == pytest.approx(300 * MIB, abs=20 * MIB)
     monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", str(used // MIB + 100))
     assert hardware.free_host_bytes(tmp_path) == pytest.approx(100 * MIB, abs=20 * MIB)
+
+
+def test_threads_follow_the_cpus_that_are_granted(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    assert hardware.granted_cpus(tmp_path) == 64
+    (tmp_path / "cpu.max").write_text("800000 100000\n")
+    assert hardware.granted_cpus(tmp_path) == 8
+    for megabytes, cpus in [(10240, 6), (3538, 2), (512, 1)]:
+        monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", str(megabytes))
+        assert hardware.granted_cpus(tmp_path) == cpus
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"a_key_of_next_year": 1},
+        {"hidden_act": "gelu"},
+        {"rope_parameters": {"rope_theta": 1e4, "rope_type": "default", "a_key_of_next_year": 1}},
+        {"num_hidden_layers": 1},
+        {"attention_bias": True},
+    ],
+    ids=str,
+)
+def test_the_lean_decoder_declines_what_it_does_not_know(folder, changes):
+    def load():
+        return load_lean(Path(folder), Settings(model=folder), torch.device("cpu"))
+
+    assert load()
+    edit(Path(folder, "config.json"), **changes)
+    assert load() is None
+
+
+def test_a_lean_model_imports_no_modelling_code(folder):
+    script = f"""
+import sys
+from emberline.model.loading import load_model
+from emberline.settings import Settings
+load_model(Settings(model={folder!r}))
+print([name for name in ("transformers.modeling_utils", "torch._dynamo") if name in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_without_the_kernels_it_says_so_and_uses_torch(folder, monkeypatch, caplog):
+    monkeypatch.setattr(native, "builds", lambda: ["missing"])
+    monkeypatch.setattr(native, "_load", native._load.__wrapped__)
+    assert type(load_model(Settings(model=folder)).runner.network).__name__ == "LeanDecoder"
+    assert "C compiler" in caplog.text
+
+
+def test_a_device_map_takes_the_stock_runner(folder):
+    model = load_model(Settings(model=folder, device_map="auto", dtype="bfloat16"))
+    driver = Driver(model.runner, model.limits)
+    tokens, _ = driver.finish(driver.add([5] * 20, 4))
+    assert (type(model.runner).__name__, len(tokens)) == ("StockRunner", 4)

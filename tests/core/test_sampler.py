@@ -2,11 +2,14 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 from transformers import TopPLogitsWarper
 
 from emberline.engine.sequence import Sampling, Sequence
 from emberline.model.loading import load_model
-from emberline.model.sampler import sample
+from emberline.model.sampling import sample
+from emberline.model.sampling.filters import drop_unlikely
+from emberline.model.sampling.penalties import penalize
 from emberline.protocol.events import Priority
 from emberline.settings import Settings
 from tests.support.models import Driver, save_tiny
@@ -23,7 +26,8 @@ def draw(output=(), prompt=(0,), **sampling):
 @pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 1), (2, 1), (1, 0.8), (1.5, 0.5), (1, 0)])
 def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_p):
     expected = TopPLogitsWarper(top_p)(None, LOGITS[None] / temperature).softmax(-1)[0].tolist()
-    counts = Counter(draw(temperature=temperature, top_p=top_p, seed=seed).token for seed in range(3000))
+    sequences = [Sequence([0], Sampling(1, temperature, top_p, seed=seed)) for seed in range(3000)]
+    counts = Counter(each.token for each in sample(LOGITS.expand(3000, -1), sequences))
     assert [counts[token] / 3000 for token in range(5)] == pytest.approx(expected, abs=0.025)
     assert set(counts) == {token for token in range(5) if expected[token]}
 
@@ -44,7 +48,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(temperature, top_
     ],
 )
 def test_bias_and_penalties_move_the_choice_but_not_the_logprob(arguments, token):
-    assert draw(**arguments) == (token, pytest.approx(LOGITS.log_softmax(-1)[token].item()))
+    assert draw(**arguments) == (token, pytest.approx(LOGITS.log_softmax(-1)[token].item()), ())
 
 
 def test_a_seeded_reply_is_the_same_alone_and_when_preempted_in_a_crowd(tmp_path):
@@ -60,3 +64,39 @@ def test_a_seeded_reply_is_the_same_alone_and_when_preempted_in_a_crowd(tmp_path
     busy.engine.step()
     assert sequence.computed == 0
     assert busy.finish(sequence)[0] == alone != other_choice
+
+
+@pytest.mark.parametrize(
+    ("field", "processor", "values"),
+    [
+        ("top_k", "TopKLogitsWarper", [1, 7, 400, 9999]),
+        ("top_p", "TopPLogitsWarper", [0.0, 0.3, 0.9, 0.99, 1.0]),
+        ("min_p", "MinPLogitsWarper", [0.0, 0.001, 0.2, 1.0]),
+        ("typical_p", "TypicalLogitsWarper", [0.1, 0.5, 0.9]),
+        ("repetition_penalty", "RepetitionPenaltyLogitsProcessor", [0.5, 1.0, 1.3]),
+        ("no_repeat_ngram_size", "NoRepeatNGramLogitsProcessor", [1, 2, 3, 4, 60, 61, 99]),
+    ],
+)
+def test_each_sampler_does_what_transformers_processor_does(field, processor, values):
+    torch.manual_seed(0)
+    logits, past = torch.randn(len(values), 5000) * 3, torch.randint(3, (len(values), 60))
+    samplings = [Sampling(1, **{field: value}) for value in values]
+    sequences = list(map(Sequence, past.tolist(), samplings))
+    ours = drop_unlikely(penalize(logits.clone(), sequences), samplings)
+    for row, value in enumerate(values):
+        [theirs] = getattr(transformers, processor)(value)(past[row, None], logits[row, None].clone())
+        assert torch.equal(ours[row].softmax(-1), theirs.softmax(-1))
+
+
+def test_filters_combine_in_transformers_order():
+    torch.manual_seed(1)
+    logits = theirs = torch.randn(1, 5000) * 2
+    for name, value in {"TopK": 900, "TopP": 0.9, "MinP": 0.005, "Typical": 0.8}.items():
+        theirs = getattr(transformers, f"{name}LogitsWarper")(value)(None, theirs)
+    sampling = Sampling(1, top_k=900, top_p=0.9, min_p=0.005, typical_p=0.8)
+    assert torch.equal(drop_unlikely(logits.clone(), [sampling]), theirs)
+
+
+def test_each_row_reports_as_many_ranks_as_it_asked_for():
+    draws = sample(LOGITS.expand(3, -1), [Sequence([0], Sampling(1, ranks=ranks)) for ranks in (0, 2, 20)])
+    assert [[token for token, _ in draw.top] for draw in draws] == [[], [1, 3], [1, 3, 0, 4, 2]]

@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emberline.engine.loop import Engine, Token
-from emberline.engine.runner import Draw
 from emberline.engine.scheduler import Limits
-from emberline.engine.sequence import Sampling, Sequence
+from emberline.engine.sequence import Draw, Sampling, Sequence
 from emberline.protocol.errors import ApiError
 from emberline.protocol.events import Priority
 
@@ -54,9 +53,9 @@ def slot(sequence, at):
 
 
 class Bench:
-    def __init__(self, blocks=64, step_tokens=64, max_running=8, patience=256):
+    def __init__(self, blocks=64, step_tokens=64, max_running=8, patience=256, spare_blocks=None):
         self.runner = CheckingRunner()
-        self.limits = Limits(blocks, step_tokens, max_running, BLOCK, patience)
+        self.limits = Limits(blocks, step_tokens, max_running, BLOCK, patience, spare_blocks)
         self.engine = Engine(self.runner, self.limits)
         self.pool = self.engine.scheduler.pool
         self.heard = {}
@@ -101,7 +100,13 @@ actions = st.one_of(
     st.tuples(st.just("cancel"), st.integers(0, 99)),
     st.tuples(st.just("fail")),
 )
-shapes = st.tuples(st.integers(8, 24), st.integers(1, 40), st.integers(1, 6), st.integers(1, 20))
+shapes = st.tuples(
+    st.integers(8, 24),
+    st.integers(1, 40),
+    st.integers(1, 6),
+    st.integers(1, 20),
+    st.none() | st.integers(0, 4),
+)
 
 
 @settings(max_examples=300)
@@ -128,8 +133,8 @@ def test_every_sequence_ends_with_its_own_tokens_and_every_block_returns(shape, 
     for sequence, heard in bench.heard.items():
         tokens = sequence.tokens[: sequence.prompt_length]
         for token in (each for each in heard if isinstance(each, Token)):
-            assert token.id == next_token(tokens)
-            tokens.append(token.id)
+            assert token.draw.token == next_token(tokens)
+            tokens.append(token.draw.token)
         if sequence not in cancelled and not isinstance(heard[-1], ApiError):
             assert (len(heard), heard[-1].finish_reason) == (sequence.sampling.max_tokens, "length")
 
@@ -210,3 +215,22 @@ def test_logits_that_are_not_numbers_fail_their_request():
     bench.drain()
     assert "not a number" in bench.heard[broken][0].message
     assert sound.output == [1]
+
+
+def test_unused_prefixes_take_no_more_new_memory_than_is_spared_for_them():
+    bench, touched = Bench(blocks=64, spare_blocks=4), set()
+    for stem in range(20):
+        sequence = bench.add([stem] * 9, max_tokens=2)
+        bench.step()
+        touched.update(sequence.blocks)
+        bench.drain()
+    assert len(touched) == 7
+    assert len(bench.pool.find_prefix(Sequence([18] * 9, Sampling(1)))) == 2
+
+
+def test_a_sequence_with_images_shares_no_prefix():
+    bench = Bench()
+    sequences = [bench.add([1] * 9) for _ in range(4)]
+    sequences[0].images = sequences[2].images = {}
+    bench.drain()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 8]

@@ -3,11 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
+from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
-from emberline.protocol.messages import Message
 from emberline.text.choice import ChoiceText
 from emberline.text.prompt import ChatFormat
 from emberline.text.stops import StopFilter
+from emberline.text.vocabulary import Vocabulary
 from tests.support.scripted import smol_tokenizer
 
 CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
@@ -28,12 +29,12 @@ def sentencepiece(template=None):
     return tokenizer
 
 
-def encode(tokenizer, messages):
-    return ChatFormat(tokenizer).encode([Message.parse(message) for message in messages])
+def encode(tokenizer, messages, **fields):
+    return ChatFormat(Vocabulary(tokenizer)).encode(ChatRequest.parse({"messages": messages} | fields))
 
 
 def spell(tokenizer, prompt, tokens):
-    text = ChoiceText(0, ChatFormat(tokenizer).decode, prompt, [])
+    text = ChoiceText(0, Vocabulary(tokenizer).decode, prompt, [])
     return [
         text.push(token, "length" if n == len(tokens) else None).text for n, token in enumerate(tokens, 1)
     ]
@@ -82,7 +83,7 @@ def test_a_model_without_a_template_gets_a_transcript():
     tokenizer = sentencepiece()
     ids = encode(tokenizer, [{"role": "system", "content": "Be kind."}, {"role": "user", "content": "Hi"}])
     assert tokenizer.decode(ids[1:]).strip() == "System: Be kind.\nUser: Hi\nAssistant:"
-    assert "\nUser:" in ChatFormat(tokenizer).stops
+    assert "\nUser:" in ChatFormat(Vocabulary(tokenizer)).stops
 
 
 def test_a_template_that_knows_tools_gets_them_as_objects():
@@ -98,10 +99,37 @@ def test_a_template_that_knows_tools_gets_them_as_objects():
 
 def test_a_template_that_knows_no_tools_still_gets_the_call_and_its_result():
     prompt = smol_tokenizer().decode(encode(smol_tokenizer(), TOOL_TURNS))
-    assert 'weather({"city": "Oslo"})' in prompt
+    assert '{"name": "weather", "arguments": {"city": "Oslo"}}' in prompt
     assert "Sleet" in prompt
 
 
 def test_a_templates_refusal_is_the_callers_fault():
     with pytest.raises(InvalidRequest, match="roles must alternate"):
         encode(sentencepiece("{{ raise_exception('roles must alternate') }}"), TOOL_TURNS)
+
+
+@pytest.mark.parametrize("text", ["hi", "<s>hi", ""])
+def test_a_completion_has_one_bos_too(text):
+    ids = Vocabulary(sentencepiece()).encode_prompt(text)
+    assert (ids[0], ids.count(1)) == (1, 1)
+
+
+@pytest.mark.parametrize("tokenizer", [sentencepiece, smol_tokenizer])
+def test_the_bytes_of_tokens_join_to_their_text(tokenizer):
+    vocabulary = Vocabulary(tokenizer())
+    spelled = [vocabulary.spell(id) for id in vocabulary.encode("a 😀\né", plain=True)]
+    assert b"".join(utf8 for _, utf8 in spelled).lstrip() == "a 😀\né".encode()
+
+
+def test_a_suffix_goes_between_the_fill_in_the_middle_tokens():
+    tokenizer = sentencepiece()
+    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], special_tokens=True)
+    text = tokenizer.decode(Vocabulary(tokenizer).encode_gap("a", "b")).replace(" ", "")
+    assert text == "<s><|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"
+
+
+def test_a_template_that_reads_only_parts_gets_parts():
+    tokenizer = sentencepiece(
+        "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    )
+    assert tokenizer.decode(encode(tokenizer, TOOL_TURNS[:1])) == "Weather?"

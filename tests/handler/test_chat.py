@@ -11,49 +11,14 @@ import openai
 import pytest
 
 from tests.support.processes import SMOL, eventually
-from tests.support.scripted import END, ScriptedRunner, one_token, scripted_backend, smol_tokenizer
-from tests.support.serving import client_for, joined, serving, settings_for, user
+from tests.support.scripted import END, OTHER_END, emoji_bytes, one_token, smol_tokenizer
+from tests.support.serving import client_for, error_of, joined, user
 
 HI = user("Hi")
-OTHER_END = 7
-RUNNER = ScriptedRunner()
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    store = str(tmp_path_factory.mktemp("store"))
-    settings = settings_for(
-        store=store, model_aliases="gpt-4o", max_running=4, max_waiting=1, default_top_p=0.5
-    )
-    backend = scripted_backend(settings, RUNNER, end_tokens={END, OTHER_END}, temperature=0.3, top_p=0.9)
-    with serving(settings, backend) as url:
-        yield url
-
-
-@pytest.fixture
-def runner():
-    RUNNER.reset()
-    return RUNNER
-
-
-@pytest.fixture
-def chat(url, runner):
-    create = client_for(url).chat.completions.create
-    return lambda **fields: create(**{"model": SMOL, "messages": HI} | fields)
 
 
 def post(url, **fields):
     return httpx2.post(f"{url}/v1/chat/completions", json={"messages": HI} | fields)
-
-
-def error_of(response, status):
-    assert response.status_code == status
-    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
-    return response.json()["error"]
-
-
-def emoji_bytes():
-    return smol_tokenizer().convert_tokens_to_ids(list("ðŁĺĢ"))  # U+1F600
 
 
 @pytest.mark.parametrize(
@@ -183,19 +148,36 @@ def test_a_reply_runs_until_the_context_is_full(chat, runner, max_tokens):
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0]"),
-        ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages[0].content"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages"),
+        ({"messages": user([{"type": "image_url", "image_url": {"url": "file:a"}}])}, "messages[0].content"),
+        ({"messages": user([{"type": "input_audio"}])}, "messages[0].content"),
         ({"temperature": 3}, "temperature"),
         ({"n": 0}, "n"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"stop": [1]}, "stop[0]"),
         ({"logit_bias": {"49152": 1}}, "logit_bias"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}] * 2}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"logprobs": True}, "logprobs"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"top_k": 5}, "top_k"),
-        ({"repetition_penalty": 1.2}, "repetition_penalty"),
+        ({"tool_choice": "maybe"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "stop": "}"}, "stop"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+        ({"n": 2, "best_of": 1}, "best_of"),
+        ({"best_of": 2, "stream": True}, "best_of"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template"),
+        ({"chat_template_kwargs": {"sanitize_control_tokens": False}}, "chat_template_kwargs"),
+        ({"audio": {"voice": "alloy"}}, "audio"),
+        ({"web_search_options": {}}, "web_search_options"),
     ],
 )
 def test_a_bad_or_unsupported_field_is_refused_by_name(url, fields, param):

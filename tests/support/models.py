@@ -22,24 +22,25 @@ TINY = {
 }
 
 
-def save_tiny(folder, model_type, base=TINY, **config):
+def save_tiny(folder, model_type, base=TINY, kind=AutoModelForCausalLM, stored_as=torch.float32, **config):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **base | config))
+    model = kind.from_config(AutoConfig.for_model(model_type, **base | config))
     with torch.no_grad():
         for weight in model.parameters():
             # Far from their initial values, so that attention is sharp and norms and biases matter.
             weight += torch.randn_like(weight) * 0.15
-    model.save_pretrained(folder)
+    model.to(stored_as).save_pretrained(folder)
     smol_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
-def stock_greedy(model, prompt, count):
+def stock_greedy(model, prompt, count, **inputs):
     """The tokens of `generate()`, and their logprobs."""
     ids = torch.tensor([prompt], device=model.device)
     output = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
+        **inputs,
         do_sample=False,
         max_new_tokens=count,
         eos_token_id=None,
@@ -71,4 +72,4 @@ class Driver:
         while self.engine.scheduler:
             self.engine.step()
         heard = self.heard[sequence]
-        return [token.id for token in heard], [token.logprob for token in heard]
+        return [token.draw.token for token in heard], [token.draw.logprob for token in heard]

@@ -6,13 +6,14 @@ import functools
 from emberline.backends import Backend
 from emberline.backends.builtin import BuiltinBackend
 from emberline.engine.loaded import LoadedModel
-from emberline.engine.runner import Draw
 from emberline.engine.scheduler import Limits
+from emberline.engine.sequence import Draw
 from emberline.protocol.chat_reply import ChatReply
 from emberline.protocol.events import Delta, Usage
 from tests.support.processes import SMOL
 
 END = 2  # SmolLM2's <|im_end|>
+OTHER_END = 7
 
 
 @functools.cache
@@ -39,6 +40,9 @@ class ScriptedRunner:
         """Each piece is a token id, or text that makes exactly one token."""
         self.script = [piece if isinstance(piece, int) else one_token(piece) for piece in pieces]
 
+    def write(self, text, tokenizer=None):
+        self.script = (tokenizer or smol_tokenizer()).encode(text, add_special_tokens=False)
+
     def run(self, chunks):
         if chunks[0].sequence.tokens == [0]:
             return [Draw(0, 0.0)]  # the engine's probe
@@ -59,6 +63,10 @@ class ScriptedRunner:
 def one_token(text):
     [token] = smol_tokenizer().encode(text)
     return token
+
+
+def emoji_bytes():
+    return smol_tokenizer().convert_tokens_to_ids(list("ðŁĺĢ"))  # U+1F600
 
 
 def scripted_backend(settings, runner, **model):

@@ -44,3 +44,9 @@ def joined(chunks, index=0):
     """The text and the finish reason of one choice of a stream."""
     choices = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
     return "".join(choice.delta.content or "" for choice in choices), choices[-1].finish_reason
+
+
+def error_of(response, status):
+    assert response.status_code == status
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    return response.json()["error"]

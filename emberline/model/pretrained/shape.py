@@ -1,34 +1,21 @@
 """The sizes that a model's config implies."""
 
-from dataclasses import dataclass
-from typing import Self
-
 from transformers import PreTrainedConfig
+
+from emberline.model.pools import KvShape
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 _CONTEXT_WHEN_UNSTATED = 8192  # recurrent and ALiBi models have no limit of their own
 
 
-@dataclass(frozen=True)
-class KvShape:
+def kv_shape(config: PreTrainedConfig) -> KvShape:
     """Exact for packed models. For the others it is an estimate, used only to budget memory."""
-
-    layers: int
-    heads: int
-    head_size: int
-
-    @classmethod
-    def of(cls, config: PreTrainedConfig) -> Self:
-        query_heads = _size(config, "num_attention_heads") or 1
-        return cls(
-            layers=_size(config, "num_hidden_layers") or 32,
-            heads=_size(config, "num_key_value_heads") or query_heads,
-            head_size=_size(config, "head_dim") or (_size(config, "hidden_size") or 4096) // query_heads,
-        )
-
-    @property
-    def numbers_per_token(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size
+    query_heads = _size(config, "num_attention_heads") or 1
+    return KvShape(
+        layers=_size(config, "num_hidden_layers") or 32,
+        heads=_size(config, "num_key_value_heads") or query_heads,
+        head_size=_size(config, "head_dim") or (_size(config, "hidden_size") or 4096) // query_heads,
+    )
 
 
 def context_length(config: PreTrainedConfig) -> int:

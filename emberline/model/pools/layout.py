@@ -1,12 +1,12 @@
-"""Where the tokens of one packed step sit: in the row, and in the KV pool."""
+"""Sorts a step's chunks into groups that plain attention can take in one call each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 
 from emberline.engine.runner import Chunk
+from emberline.model.step import Step
 
 _MOST_GATHERED = 4096  # keys that a group copies out of the pool: bounds memory, and stays in a CPU's cache
 _MOST_PADDING = 0.25
@@ -22,24 +22,13 @@ class Group:
 
 
 class Layout:
-    def __init__(
-        self, chunks: list[Chunk], block_tokens: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, step: Step, block_tokens: int, device: torch.device, dtype: torch.dtype) -> None:
         self._block_tokens, self._device, self._dtype = block_tokens, device, dtype
-        ends = list(accumulate(_width(chunk) for chunk in chunks))
-        self._rows = {chunk: range(end - _width(chunk), end) for chunk, end in zip(chunks, ends, strict=True)}
+        placed = zip(step.chunks, step.first_rows, strict=True)
+        self._rows = {chunk: range(row, row + chunk.width) for chunk, row in placed}
         self._groups: dict[int | None, list[Group]] = {}
-
-        places = [(chunk.sequence, at) for chunk in chunks for at in range(chunk.start, chunk.end)]
-        self.tokens = self._tensor([sequence.tokens[at] for sequence, at in places])
-        self.positions = self._tensor([at for _, at in places])
-        self.slots = self._tensor(
-            [
-                sequence.blocks[at // block_tokens] * block_tokens + at % block_tokens
-                for sequence, at in places
-            ]
-        )
-        self.drawing_rows = self._tensor([self._rows[chunk][-1] for chunk in chunks if chunk.catches_up])
+        self._positions = self._tensor(step.positions)
+        self.slots = self._tensor(step.slots(block_tokens))
 
     def groups(self, window: int | None) -> list[Group]:
         """Built once a step for each sliding window, and shared by the layers that have it."""
@@ -51,10 +40,10 @@ class Layout:
 
     def _group(self, chunks: list[Chunk], window: int | None) -> Group:
         rows = self._tensor([list(self._rows[chunk]) for chunk in chunks])
-        queries = self.positions[rows]
+        queries = self._positions[rows]
         reach = window or chunks[0].end
         first_keys = (queries[:, :1] - reach + 1).clamp_min(0)
-        context = min(chunks[0].end, reach + _width(chunks[0]) - 1)
+        context = min(chunks[0].end, reach + chunks[0].width - 1)
         keys = first_keys + torch.arange(context, device=self._device)
         distance = queries[:, :, None] - keys[:, None, :]
         hidden = (distance < 0) | (distance >= reach)
@@ -76,7 +65,7 @@ class Layout:
 def _sort_into_groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
     """Each group starts with its longest context."""
     group: list[Chunk] = []
-    for chunk in sorted(chunks, key=lambda chunk: (_width(chunk), -chunk.end)):
+    for chunk in sorted(chunks, key=lambda chunk: (chunk.width, -chunk.end)):
         if group and not _fits(chunk, group):
             yield group
             group = []
@@ -87,11 +76,7 @@ def _sort_into_groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
 def _fits(chunk: Chunk, group: list[Chunk]) -> bool:
     longest = group[0]
     return (
-        _width(chunk) == _width(longest)
+        chunk.width == longest.width
         and chunk.end >= longest.end * (1 - _MOST_PADDING)
         and (len(group) + 1) * longest.end <= _MOST_GATHERED
     )
-
-
-def _width(chunk: Chunk) -> int:
-    return chunk.end - chunk.start

@@ -1,0 +1,1 @@
+"""How the built-in engine answers each kind of request."""

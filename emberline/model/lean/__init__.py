@@ -1,0 +1,79 @@
+"""The Llama family without transformers' modelling code: it starts sooner and steps faster."""
+
+import json
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TokenizersBackend
+
+from emberline.engine.loaded import LoadedModel
+from emberline.model import defaults, fitting, hardware, native
+from emberline.model.lean.config import Declined, LeanConfig
+from emberline.model.lean.decoder import LeanDecoder
+from emberline.model.lean.weights import Checkpoint
+from emberline.model.native.decoder import NativeDecoder
+from emberline.model.native.pool import NativePool
+from emberline.model.packed import Network, PackedRunner
+from emberline.model.pools.choosing import new_pool
+from emberline.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.jinja"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def load_lean(source: str | Path, settings: Settings, device: torch.device) -> LoadedModel | None:
+    """None for a model of which anything is not known for certain."""
+    try:
+        folder = _fetch(source, _SMALL_FILES)
+        config = LeanConfig.read(folder)
+        checkpoint = Checkpoint(_fetch(source, _WEIGHTS), config)
+    except Declined as reason:
+        log.info("Leaving the model to transformers: %s", reason)
+        return None
+    dtype = hardware.choose_dtype(settings.dtype, device)
+    in_place = native.serves(settings, device, dtype)
+    fitting.check_weights_fit(checkpoint.bytes_in(None if in_place else dtype), settings, device)
+    weights = checkpoint.mapped() if in_place else checkpoint.copied(device, dtype)
+    limits, context_length = fitting.fit_pool(
+        config.kv_shape, config.max_position_embeddings, settings, device, dtype
+    )
+    network: Network
+    if in_place:
+        network = NativeDecoder(config, weights, NativePool(config.kv_shape, limits))
+    else:
+        network = LeanDecoder(config, weights, new_pool(config.kv_shape, limits, settings, device, dtype))
+    tokenizer: Any = TokenizersBackend.from_pretrained(folder)
+    generation = _generation_config(folder)
+    return LoadedModel(
+        runner=PackedRunner(network),
+        limits=limits,
+        tokenizer=tokenizer,
+        context_length=context_length,
+        vocabulary_size=config.vocab_size,
+        end_tokens=defaults.end_tokens(generation, tokenizer.eos_token_id),
+        defaults=defaults.sampling(generation),
+    )
+
+
+def _fetch(source: str | Path, patterns: list[str]) -> Path:
+    if isinstance(source, Path):
+        return source
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    disable_progress_bars()
+    try:
+        return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except (OSError, ValueError) as error:  # transformers will say why, or find it in its cache
+        raise Declined(f"its files cannot be listed ({type(error).__name__})") from error
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError):
+        return dict(json.loads((folder / "generation_config.json").read_bytes()))
+    return dict(json.loads((folder / "config.json").read_bytes()))

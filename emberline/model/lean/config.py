@@ -1,0 +1,130 @@
+"""A config.json of which every key is understood."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import BaseModel, ValidationError, model_validator
+
+from emberline.model.pools import KvShape
+from emberline.protocol.errors import explain
+
+# These do not change what the model computes.
+_BOOKKEEPING = {
+    *(
+        "_name_or_path",
+        "architectures",
+        "dtype",
+        "torch_dtype",
+        "transformers_version",
+        "transformers.js_config",
+    ),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "is_llama_config"),
+    *("attention_dropout", "initializer_range", "pretraining_tp", "max_window_layers"),
+}
+# transformers' defaults for these differ from type to type, so they must be stated.
+_STATED = {"llama": set(), "mistral": {"sliding_window"}, "qwen2": set(), "qwen3": {"head_dim"}}
+
+
+class Declined(Exception):
+    pass
+
+
+class Rope(BaseModel, extra="forbid", frozen=True):
+    rope_theta: float
+    rope_type: Literal["default", "linear", "llama3"] = "default"
+    factor: float = 1
+    low_freq_factor: float = 1
+    high_freq_factor: float = 4
+    original_max_position_embeddings: int = 0
+
+    @model_validator(mode="after")
+    def _require_original_length(self) -> Self:
+        if self.rope_type == "llama3" and not self.original_max_position_embeddings:
+            raise ValueError("it lacks original_max_position_embeddings")
+        return self
+
+    def frequencies(self, head_size: int) -> torch.Tensor:
+        """Radians a position, for each pair of a head's numbers."""
+        plain = 1 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+        if self.rope_type != "llama3":
+            return plain / self.factor if self.rope_type == "linear" else plain
+        # Fast waves stay, slow ones are stretched, and those in between are blended.
+        turns = self.original_max_position_embeddings / (2 * math.pi / plain)
+        kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
+        return (1 - kept) * plain / self.factor + kept * plain
+
+
+class LeanConfig(BaseModel, extra="forbid", frozen=True):
+    model_type: Literal["llama", "mistral", "qwen2", "qwen3"]
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    rope_parameters: Rope
+    head_dim: int | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    sliding_window: int | None = None
+    use_sliding_window: bool = False
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    hidden_act: Literal["silu"] = "silu"
+    rope_interleaved: Literal[False] = False
+    use_mrope: Literal[False] = False
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if (folder / "modules.json").exists() or not (folder / "tokenizer.json").exists():
+            raise Declined("it is an embedding model, or has no tokenizer.json")
+        try:
+            return cls.model_validate_json((folder / "config.json").read_bytes())
+        except ValidationError as error:
+            by_type = [each for each in error.errors() if each["loc"] == ("model_type",)]
+            raise Declined(": ".join(explain(by_type or error.errors()))) from None
+        except OSError:
+            raise Declined("it has no config.json") from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, stated: Any) -> Any:
+        """Before version 5, transformers spread RoPE over two keys."""
+        if not isinstance(stated, dict):
+            return stated
+        config = {name: value for name, value in stated.items() if name not in _BOOKKEEPING}
+        theta = {"rope_theta": config.pop("rope_theta")} if "rope_theta" in config else {}
+        rope = theta | (config.pop("rope_scaling", None) or config.get("rope_parameters") or {})
+        if "type" in rope:
+            rope.setdefault("rope_type", rope.pop("type"))
+        return config | {"rope_parameters": rope}
+
+    @model_validator(mode="after")
+    def _require_certainty(self) -> Self:
+        if missing := _STATED[self.model_type] - self.model_fields_set:
+            raise ValueError(f"it does not state {min(missing)}")
+        if self.model_type in ("llama", "mistral") and self.layer_types:
+            raise ValueError("it has layer_types")
+        if self.model_type == "llama" and self.sliding_window:
+            raise ValueError("it has a sliding_window")
+        if self.use_sliding_window and not (self.layer_types and self.sliding_window):
+            raise ValueError("it does not state its layer_types and sliding_window")
+        return self
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def kv_shape(self) -> KvShape:
+        return KvShape(self.num_hidden_layers, self.num_key_value_heads, self.head_size)
+
+    def window(self, layer: int) -> int | None:
+        slides = (
+            self.use_sliding_window and self.layer_types and self.layer_types[layer] == "sliding_attention"
+        )
+        return self.sliding_window if slides or self.model_type == "mistral" else None

@@ -1,0 +1,49 @@
+"""The CPU kernels, in C. They sum in a fixed order, so a row's result never depends on its company."""
+
+import functools
+import importlib
+import logging
+from types import ModuleType
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from emberline.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# One source is built once for each instruction set. These are the builds that a CPU can run, best first.
+_BUILDS = {"AVX512": ["avx512", "avx2", "portable"], "AVX2": ["avx2", "portable"]}
+
+
+def builds() -> list[str]:
+    return _BUILDS.get(torch.backends.cpu.get_cpu_capability(), ["portable"])
+
+
+@functools.cache
+def _load() -> ModuleType | None:
+    for build in builds():
+        try:
+            return importlib.import_module(f"{__name__}._{build}")
+        except ImportError:
+            continue
+    log.warning("Using torch, which is slower: the CPU kernels need a C compiler with OpenMP at install time")
+    return None
+
+
+def serves(settings: Settings, device: torch.device, dtype: torch.dtype) -> bool:
+    return settings.tuned and device.type == "cpu" and dtype == torch.float32 and _load() is not None
+
+
+def kernels() -> Any:
+    """Each takes arrays, writes into its last, and runs on as many threads as torch does."""
+    return _load()
+
+
+def as_array(tensor: torch.Tensor | None) -> NDArray[Any] | None:
+    """Without a copy, if it is contiguous. numpy has no bfloat16, so the kernels take uint16 for it."""
+    if tensor is None:
+        return None
+    tensor = tensor.detach().contiguous()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

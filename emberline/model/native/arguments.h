@@ -1,0 +1,175 @@
+/* From Python's arrays to the kernels' structures. Every size and index is checked here, and nowhere else.
+ *
+ * After the first fault each function does nothing, so a caller asks `failed` once, at the end. */
+#pragma once
+
+#include <Python.h>
+#include <stdlib.h>
+
+#include "decoder.h"
+
+#define ANY -1
+#define SHAPE(...) sizeof((count[]){__VA_ARGS__}) / sizeof(count), (count[]){__VA_ARGS__}
+
+/* The buffers and the memory that one call holds. */
+typedef struct Loan {
+    struct Loan *earlier;
+    Py_buffer view;
+    char memory[];
+} Loan;
+
+static int failed(void) { return PyErr_Occurred() != NULL; }
+
+static int require(int condition, const char *what, const char *fault) {
+    if (!condition && !failed()) PyErr_Format(PyExc_ValueError, "%s %s", what, fault);
+    return !failed();
+}
+
+/* Aligned to a cache line. */
+static void *allocate(Loan **loans, count bytes) {
+    Loan *loan = failed() ? NULL : malloc(sizeof(Loan) + bytes + 64);
+    if (!loan) return failed() ? NULL : PyErr_NoMemory();
+    *loan = (Loan){.earlier = *loans};
+    *loans = loan;
+    return loan->memory + (-(uintptr_t)loan->memory & 63);
+}
+
+static float *allocate_floats(Loan **loans, count floats) { return allocate(loans, floats * sizeof(float)); }
+
+static PyObject *repay(Loan *loans) {
+    for (Loan *earlier; loans; loans = earlier) {
+        earlier = loans->earlier;
+        PyBuffer_Release(&loans->view);
+        free(loans);
+    }
+    return failed() ? NULL : Py_NewRef(Py_None);
+}
+
+/* numpy puts a "=" before the type of an array that is not aligned, as those in old checkpoints are. */
+static char type_of(const Py_buffer *view) {
+    const char *code = view->format + (view->format[0] == '=');
+    return strlen(code) == 1 ? code[0] : '?';
+}
+
+/* `types` are `struct` codes. The view of a faulty array has a shape of zeros. */
+static const Py_buffer *borrow(Loan **loans, PyObject *array, int flags, const char *name, const char *types,
+                               int dimensions, const count *shape) {
+    static Py_ssize_t zeros[8];
+    static const Py_buffer nothing = {.shape = zeros, .format = "f"};
+    if (!allocate(loans, 0)) return &nothing;
+    Py_buffer *view = &(*loans)->view;
+    if (PyObject_GetBuffer(array, view, flags | PyBUF_C_CONTIGUOUS | PyBUF_FORMAT)) return &nothing;
+    require(strchr(types, type_of(view)) != NULL, name, "has the wrong type");
+    if (!require(view->ndim == dimensions, name, "has the wrong number of dimensions")) return &nothing;
+    for (int at = 0; at < dimensions; at++)
+        require(shape[at] == ANY || shape[at] == view->shape[at], name, "has the wrong shape");
+    return failed() ? &nothing : view;
+}
+
+static const float *read_vector(Loan **loans, PyObject *array, const char *name, count size) {
+    return borrow(loans, array, 0, name, "f", SHAPE(size))->buf;
+}
+
+static const float *read_optional(Loan **loans, PyObject *array, const char *name, count size) {
+    return array == Py_None ? NULL : read_vector(loans, array, name, size);
+}
+
+static const int32_t *check_indices(const Py_buffer *view, const char *name, count limit) {
+    const int32_t *indices = view->buf;
+    int within = 1;
+    for (count at = 0; at < view->len / 4; at++) within &= indices[at] >= 0 && indices[at] < limit;
+    require(within, name, "holds an index that is out of range");
+    return indices;
+}
+
+static int unpack(PyObject *tuple, const char *format, ...) {
+    if (!require(PyTuple_Check(tuple), format, "needs a tuple")) return 0;
+    va_list places;
+    va_start(places, format);
+    int unpacked = PyArg_VaParse(tuple, format, places);
+    va_end(places);
+    return unpacked;
+}
+
+static Linear read_matrix(Loan **loans, PyObject *array, count outputs, count inputs) {
+    const Py_buffer *view = borrow(loans, array, 0, "a weight", "fHe", SHAPE(outputs, inputs));
+    const Format format = type_of(view) == 'H' ? BFLOAT16 : type_of(view) == 'e' ? FLOAT16 : FLOAT32;
+    return (Linear){.weights = view->buf, .outputs = view->shape[0], .inputs = view->shape[1], .format = format};
+}
+
+static Linear read_linear(Loan **loans, PyObject *pair, count outputs, count inputs) {
+    PyObject *weight, *bias;
+    if (!unpack(pair, "OO:linear", &weight, &bias)) return (Linear){0};
+    Linear linear = read_matrix(loans, weight, outputs, inputs);
+    linear.bias = read_optional(loans, bias, "a bias", linear.outputs);
+    return linear;
+}
+
+static Step read_step(Loan **loans, PyObject *places, count heads, count head_size, int threads) {
+    PyObject *pool_array, *spans_array, *tables_array;
+    if (!unpack(places, "OOO:places", &pool_array, &spans_array, &tables_array)) return (Step){0};
+    const count padded = DIVIDE_UP(head_size, BLOCK) * BLOCK;
+    const Py_buffer *pool = borrow(loans, pool_array, PyBUF_WRITABLE, "the pool", "f", SHAPE(ANY, ANY, ANY, 2, BLOCK, padded));
+    const Py_buffer *spans = borrow(loans, spans_array, 0, "spans", "i", SHAPE(ANY, 3));
+    const Py_buffer *tables = borrow(loans, tables_array, 0, "tables", "i", SHAPE(spans->shape[0], ANY));
+    Step step = {
+        .pool = pool->buf, .layers = pool->shape[1], .kv_heads = pool->shape[2], .padded_head_size = padded,
+        .chunks = spans->buf, .chunk_count = spans->shape[0], .heads = heads, .head_size = head_size,
+        .tables = check_indices(tables, "tables", pool->shape[0]), .table_width = tables->shape[1],
+    };
+    require(step.kv_heads > 0 && heads > 0 && heads % step.kv_heads == 0, "heads", "must be a multiple of the pool's");
+    for (count at = 0; at < step.chunk_count; at++) {
+        const Chunk *chunk = &step.chunks[at];
+        require(chunk->row == step.rows, "spans", "must follow each other");
+        require(0 <= chunk->start && chunk->start < chunk->end && chunk->end <= step.table_width * BLOCK, "spans",
+                "must lie within their tables");
+        step.rows += (count)chunk->end - chunk->start;
+    }
+    step.scratch = allocate_floats(loans, threads * scratch_floats(&step));
+    return step;
+}
+
+static Layer read_layer(Loan **loans, PyObject *parts, const Model *model, const Step *step) {
+    const count hidden = model->hidden_size, inner = model->inner_size, head = step->head_size;
+    const count queries = step->heads * head, keys = step->kv_heads * head;
+    PyObject *attention_norm, *query, *key, *value, *query_norm, *key_norm, *output, *mlp_norm, *gate, *up, *down;
+    count window;
+    if (!unpack(parts, "nOOOOOOOOOOO:layer", &window, &attention_norm, &query, &key, &value, &query_norm, &key_norm,
+                &output, &mlp_norm, &gate, &up, &down) || !require(window >= 0, "a window", "is negative"))
+        return (Layer){0};
+    return (Layer){
+        .window = window,
+        .attention_norm = read_vector(loans, attention_norm, "a norm", hidden),
+        .query_norm = read_optional(loans, query_norm, "a norm", head),
+        .key_norm = read_optional(loans, key_norm, "a norm", head),
+        .mlp_norm = read_vector(loans, mlp_norm, "a norm", hidden),
+        .query = read_linear(loans, query, queries, hidden),
+        .key = read_linear(loans, key, keys, hidden),
+        .value = read_linear(loans, value, keys, hidden),
+        .output = read_linear(loans, output, hidden, queries),
+        .gate = read_linear(loans, gate, inner, hidden),
+        .up = read_linear(loans, up, inner, hidden),
+        .down = read_linear(loans, down, hidden, inner),
+    };
+}
+
+static void read_model(Loan **loans, PyObject *parts, PyObject *places, int threads, Model *model, Step *step) {
+    PyObject *embedding, *frequencies, *norm, *head, *layers;
+    count heads;
+    if (!unpack(parts, "nnfOOOOO!:model", &heads, &model->inner_size, &model->epsilon, &embedding, &frequencies,
+                &norm, &head, &PyList_Type, &layers))
+        return;
+    const Py_buffer *angles = borrow(loans, frequencies, 0, "frequencies", "f", SHAPE(ANY));
+    *step = read_step(loans, places, heads, 2 * angles->shape[0], threads);
+    model->frequencies = angles->buf;
+    model->embedding = read_matrix(loans, embedding, ANY, ANY);
+    model->hidden_size = model->embedding.inputs;
+    model->norm = read_vector(loans, norm, "a norm", model->hidden_size);
+    model->head = read_linear(loans, head, ANY, model->hidden_size);
+    model->layer_count = PyList_Size(layers);
+    require(model->inner_size > 0, "the inner size", "must be positive");
+    require(model->layer_count > 0 && model->layer_count == step->layers, "layers", "must be as many as the pool's");
+    model->layers = allocate(loans, model->layer_count * sizeof(Layer));
+    for (count at = 0; !failed() && at < model->layer_count; at++)
+        model->layers[at] = read_layer(loans, PyList_GetItem(layers, at), model, step);
+}

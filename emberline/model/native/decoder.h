@@ -1,0 +1,127 @@
+/* The Llama family's decoder. lean/decoder.py is the same in torch. */
+#pragma once
+
+#include "attention.h"
+#include "linear.h"
+
+typedef struct {
+    count window;
+    const float *attention_norm, *query_norm, *key_norm, *mlp_norm; /* the middle two may be NULL */
+    Linear query, key, value, output, gate, up, down;
+} Layer;
+
+typedef struct {
+    count hidden_size, inner_size, layer_count;
+    float epsilon;
+    Linear embedding, head;
+    const float *frequencies, *norm;
+    Layer *layers;
+} Model;
+
+/* Each has a row for every token of the step. */
+typedef struct {
+    float *hidden, *normed, *turns, *query, *key, *value, *mixed, *gate, *up;
+} Activations;
+
+static void normalize(const float *from, const float *weight, count size, float epsilon, float *to) {
+    vec squares = {0};
+    for (count at = 0; at < size; at += LANES) {
+        vec x = widen_some(from + at, size - at, FLOAT32);
+        squares = multiply_add(x, x, squares);
+    }
+    const float factor = 1 / sqrtf(add_lanes(squares) / size + epsilon);
+    for (count at = 0; at < size; at++) to[at] = from[at] * factor * weight[at];
+}
+
+static void normalize_rows(const Model *model, const float *weight, count rows, const Activations *a) {
+    const count size = model->hidden_size;
+#pragma omp for
+    for (count row = 0; row < rows; row++)
+        normalize(a->hidden + row * size, weight, size, model->epsilon, a->normed + row * size);
+}
+
+/* `turn` is the cosines of a position's angles, and then their sines. */
+static void rotate(float *heads, count head_count, count size, const float *norm, float epsilon, const float *turn) {
+    const count half = size / 2;
+    for (float *head = heads; head < heads + head_count * size; head += size) {
+        if (norm) normalize(head, norm, size, epsilon, head);
+        for (count at = 0; at < half; at++) {
+            const float x = head[at], y = head[half + at];
+            head[at] = x * turn[at] - y * turn[half + at];
+            head[half + at] = y * turn[at] + x * turn[half + at];
+        }
+    }
+}
+
+static void embed(const Model *model, const Step *step, const int32_t *tokens, const Activations *a) {
+    const count size = model->hidden_size, half = step->head_size / 2, width = width_of(model->embedding.format);
+#pragma omp for schedule(dynamic)
+    for (const Chunk *chunk = step->chunks; chunk < step->chunks + step->chunk_count; chunk++) {
+        for (count position = chunk->start, row = chunk->row; position < chunk->end; position++, row++) {
+            const char *from = model->embedding.weights + tokens[row] * size * width;
+            for (count at = 0; at < size; at += LANES)
+                store_some(a->hidden + row * size + at, size - at,
+                           widen_some(from + at * width, size - at, model->embedding.format));
+            for (count at = 0; at < half; at++) {
+                a->turns[2 * row * half + at] = cosf(position * model->frequencies[at]);
+                a->turns[(2 * row + 1) * half + at] = sinf(position * model->frequencies[at]);
+            }
+        }
+    }
+}
+
+static void attention_block(const Model *model, count index, const Step *step, const Activations *a) {
+    const Layer *layer = &model->layers[index];
+    const count size = step->head_size;
+    normalize_rows(model, layer->attention_norm, step->rows, a);
+    multiply(&layer->query, step->rows, a->normed, a->query, REPLACE);
+    multiply(&layer->key, step->rows, a->normed, a->key, REPLACE);
+    multiply(&layer->value, step->rows, a->normed, a->value, REPLACE);
+#pragma omp barrier
+#pragma omp for
+    for (count row = 0; row < step->rows; row++) {
+        const float *turn = a->turns + row * size;
+        rotate(a->query + row * step->heads * size, step->heads, size, layer->query_norm, model->epsilon, turn);
+        rotate(a->key + row * step->kv_heads * size, step->kv_heads, size, layer->key_norm, model->epsilon, turn);
+    }
+    const Rules rules = {.layer = index, .window = layer->window, .scale = 1 / sqrtf(size)};
+    attend(step, &rules, a->query, a->key, a->value, a->mixed);
+    multiply(&layer->output, step->rows, a->mixed, a->hidden, ADD);
+#pragma omp barrier
+}
+
+static void mlp_block(const Model *model, const Layer *layer, count rows, const Activations *a) {
+    const count numbers = rows * model->inner_size;
+    normalize_rows(model, layer->mlp_norm, rows, a);
+    multiply(&layer->gate, rows, a->normed, a->gate, REPLACE);
+    multiply(&layer->up, rows, a->normed, a->up, REPLACE);
+#pragma omp barrier
+#pragma omp for
+    for (count at = 0; at < numbers; at += LANES) {
+        vec gate = widen_some(a->gate + at, numbers - at, FLOAT32), up = widen_some(a->up + at, numbers - at, FLOAT32);
+        store_some(a->gate + at, numbers - at, gate / (1 + exponential(-gate)) * up);
+    }
+    multiply(&layer->down, rows, a->gate, a->hidden, ADD);
+#pragma omp barrier
+}
+
+/* All threads of a team call it. */
+static void decode(const Model *model, const Step *step, const int32_t *tokens, const int32_t *wanted,
+                   count wanted_count, Activations a, float *logits) {
+    const count size = model->hidden_size;
+    count rows = step->rows;
+    embed(model, step, tokens, &a);
+    for (count index = 0; index < model->layer_count; index++) {
+        attention_block(model, index, step, &a);
+        if (index == model->layer_count - 1) { /* no later layer looks at the other rows */
+#pragma omp for
+            for (count at = 0; at < wanted_count; at++)
+                memcpy(a.normed + at * size, a.hidden + wanted[at] * size, size * sizeof(float));
+            float *kept = a.normed;
+            a.normed = a.hidden, a.hidden = kept, rows = wanted_count;
+        }
+        mlp_block(model, &model->layers[index], rows, &a);
+    }
+    normalize_rows(model, model->norm, rows, &a);
+    multiply(&model->head, rows, a.normed, logits, REPLACE);
+}

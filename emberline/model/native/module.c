@@ -1,0 +1,99 @@
+/* The Python module. setup.py builds it once for each instruction set, with BUILD as its name. */
+#include "arguments.h"
+
+#define TOGETHER(threads, work) \
+    Py_BEGIN_ALLOW_THREADS _Pragma("omp parallel num_threads(threads)") work; Py_END_ALLOW_THREADS
+
+static int read_threads(PyObject *number, void *threads) {
+    const long wanted = PyLong_AsLong(number);
+    *(int *)threads = (int)wanted;
+    return require(1 <= wanted && wanted <= 4096, "threads", "must be from 1 to 4096");
+}
+
+static PyObject *py_multiply(PyObject *self, PyObject *arguments) {
+    PyObject *pair, *input_array, *output_array;
+    int threads;
+    if (!unpack(arguments, "O&OOO:multiply", read_threads, &threads, &pair, &input_array, &output_array)) return NULL;
+    Loan *loans = NULL;
+    const Linear linear = read_linear(&loans, pair, ANY, ANY);
+    const Py_buffer *input = borrow(&loans, input_array, 0, "the input", "f", SHAPE(ANY, linear.inputs));
+    const count rows = input->shape[0];
+    float *output = borrow(&loans, output_array, PyBUF_WRITABLE, "the output", "f", SHAPE(rows, linear.outputs))->buf;
+    if (!failed()) {
+        TOGETHER(threads, multiply(&linear, rows, input->buf, output, REPLACE));
+    }
+    return repay(loans);
+}
+
+static PyObject *py_attend(PyObject *self, PyObject *arguments) {
+    PyObject *places, *query_array, *key_array, *value_array, *output_array;
+    Rules rules;
+    int threads;
+    if (!unpack(arguments, "O&O(nfnf)OOOO:attend", read_threads, &threads, &places, &rules.layer, &rules.scale,
+                &rules.window, &rules.softcap, &query_array, &key_array, &value_array, &output_array))
+        return NULL;
+    Loan *loans = NULL;
+    const Py_buffer *query = borrow(&loans, query_array, 0, "the query", "f", SHAPE(ANY, ANY, ANY));
+    const count rows = query->shape[0], heads = query->shape[1], size = query->shape[2];
+    const Step step = read_step(&loans, places, heads, size, threads);
+    const float *key = borrow(&loans, key_array, 0, "the key", "f", SHAPE(rows, step.kv_heads, size))->buf;
+    const float *value = borrow(&loans, value_array, 0, "the value", "f", SHAPE(rows, step.kv_heads, size))->buf;
+    float *output = borrow(&loans, output_array, PyBUF_WRITABLE, "the output", "f", SHAPE(rows, heads, size))->buf;
+    require(step.rows == rows, "spans", "must cover the query's rows");
+    require(0 <= rules.layer && rules.layer < step.layers, "the layer", "is not in the pool");
+    if (require(rules.window >= 0 && rules.scale > 0 && rules.softcap >= 0, "a rule", "is negative")) {
+        TOGETHER(threads, attend(&step, &rules, query->buf, key, value, output));
+    }
+    return repay(loans);
+}
+
+static Activations allocate_activations(Loan **loans, const Model *model, const Step *step) {
+    const count rows = step->rows, head = step->head_size;
+    return (Activations){
+        .hidden = allocate_floats(loans, rows * model->hidden_size),
+        .normed = allocate_floats(loans, rows * model->hidden_size),
+        .turns = allocate_floats(loans, rows * head),
+        .query = allocate_floats(loans, rows * step->heads * head),
+        .key = allocate_floats(loans, rows * step->kv_heads * head),
+        .value = allocate_floats(loans, rows * step->kv_heads * head),
+        .mixed = allocate_floats(loans, rows * step->heads * head),
+        .gate = allocate_floats(loans, rows * model->inner_size),
+        .up = allocate_floats(loans, rows * model->inner_size),
+    };
+}
+
+static PyObject *py_decode(PyObject *self, PyObject *arguments) {
+    PyObject *parts, *places, *tokens_array, *wanted_array, *logits_array;
+    int threads;
+    if (!unpack(arguments, "O&OOOOO:decode", read_threads, &threads, &parts, &places, &tokens_array, &wanted_array,
+                &logits_array))
+        return NULL;
+    Loan *loans = NULL;
+    Model model = {0};
+    Step step = {0};
+    read_model(&loans, parts, places, threads, &model, &step);
+    const Py_buffer *tokens = borrow(&loans, tokens_array, 0, "tokens", "i", SHAPE(step.rows));
+    const Py_buffer *wanted = borrow(&loans, wanted_array, 0, "wanted rows", "i", SHAPE(ANY));
+    const count rows = wanted->shape[0];
+    check_indices(tokens, "tokens", model.embedding.outputs);
+    check_indices(wanted, "wanted rows", step.rows);
+    require(rows <= step.rows, "wanted rows", "are more than the step has");
+    float *logits = borrow(&loans, logits_array, PyBUF_WRITABLE, "logits", "f", SHAPE(rows, model.head.outputs))->buf;
+    const Activations activations = allocate_activations(&loans, &model, &step);
+    if (!failed()) {
+        TOGETHER(threads, decode(&model, &step, tokens->buf, wanted->buf, rows, activations, logits));
+    }
+    return repay(loans);
+}
+
+static PyMethodDef methods[] = {
+    {"multiply", py_multiply, METH_VARARGS, "multiply(threads, (weight, bias), input, output)"},
+    {"attend", py_attend, METH_VARARGS, "attend(threads, places, (layer, scale, window, softcap), q, k, v, output)"},
+    {"decode", py_decode, METH_VARARGS, "decode(threads, model, places, tokens, wanted_rows, logits)"},
+    {0},
+};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "kernels", .m_methods = methods};
+
+#define JOIN(a, b) a##b
+#define INIT(build) JOIN(PyInit__, build)
+PyMODINIT_FUNC INIT(BUILD)(void) { return PyModuleDef_Init(&module); }

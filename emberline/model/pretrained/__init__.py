@@ -1,0 +1,75 @@
+"""Any model that transformers loads, run through transformers' own modules."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
+from transformers.utils.logging import disable_progress_bar
+
+from emberline.engine.loaded import LoadedModel
+from emberline.engine.runner import Runner
+from emberline.engine.scheduler import Limits
+from emberline.model import defaults, fitting, hardware
+from emberline.model.packed import PackedRunner
+from emberline.model.pools.choosing import new_pool
+from emberline.model.pretrained import shape
+from emberline.model.pretrained.embedding import load_embedder, read_modules
+from emberline.model.pretrained.hooked import HookedNetwork, can_pack
+from emberline.model.pretrained.stock import StockRunner
+from emberline.model.pretrained.vision import ImageReader, SplitRunner
+from emberline.settings import Settings
+
+
+def load_pretrained(source: str | Path, settings: Settings, device: torch.device) -> LoadedModel:
+    disable_progress_bar()
+    trust, dtype = settings.trust_remote_code, hardware.choose_dtype(settings.dtype, device)
+    config = AutoConfig.from_pretrained(source, trust_remote_code=trust)
+    tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust)
+    if modules := read_modules(source):
+        return load_embedder(source, modules, tokenizer, settings, device, dtype)
+    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    model = _read_weights(source, config, sees, settings, device, dtype)
+    limits, context_length = fitting.fit_pool(
+        shape.kv_shape(config), shape.context_length(config), settings, model.device, dtype
+    )
+    images = ImageReader(source, tokenizer, settings) if sees else None
+    generation = model.generation_config.to_dict()
+    return LoadedModel(
+        runner=_choose_runner(model, sees, limits, settings),
+        limits=limits,
+        tokenizer=tokenizer,
+        context_length=context_length,
+        vocabulary_size=config.get_text_config(decoder=True).vocab_size,
+        end_tokens=defaults.end_tokens(generation, tokenizer.eos_token_id),
+        defaults=defaults.sampling(generation),
+        read_images=images,
+    )
+
+
+def _read_weights(
+    source: str | Path, config: Any, sees: bool, settings: Settings, device: torch.device, dtype: torch.dtype
+) -> Any:
+    kind: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    if not (settings.device_map or getattr(config, "quantization_config", None)):
+        with torch.device("meta"):
+            outline = kind.from_config(config, **options)
+        fitting.check_weights_fit(outline.num_parameters() * dtype.itemsize, settings, device)
+    # With a map, each tensor goes from the disk straight to its device.
+    device_map = settings.device_map or (None if device.type == "cpu" else device)
+    return kind.from_pretrained(source, device_map=device_map, **options).eval()
+
+
+def _choose_runner(model: Any, sees: bool, limits: Limits, settings: Settings) -> Runner:
+    if settings.device_map or not can_pack(model):
+        return StockRunner(model)
+    pool = new_pool(shape.kv_shape(model.config), limits, settings, model.device, model.dtype)
+    packed = PackedRunner(HookedNetwork(model, pool))
+    return SplitRunner(text=packed, images=StockRunner(model)) if sees else packed

@@ -1,0 +1,74 @@
+"""Image-text models: their processor, and a runner for each kind of request."""
+
+import threading
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor, ProcessorMixin
+
+from emberline.engine.runner import Chunk, Runner
+from emberline.engine.sequence import Draw, Sequence
+from emberline.model.pretrained.images import read_images
+from emberline.protocol.request import unsupported
+from emberline.settings import Settings
+
+
+class ImageReader:
+    """The processor is loaded by the first image, since text needs only the tokenizer."""
+
+    def __init__(self, source: str | Path, tokenizer: Any, settings: Settings) -> None:
+        self._source = source
+        self._trust = settings.trust_remote_code
+        self._busy = threading.Lock()  # also bounds the memory that decoded images take
+        if not tokenizer.chat_template:  # older checkpoints give it to the processor alone
+            tokenizer.chat_template = ProcessorMixin.get_processor_dict(source)[0].get("chat_template")
+
+    def __call__(self, arguments: dict[str, Any], urls: list[str]) -> tuple[list[int], Mapping[str, Any]]:
+        with self._busy:
+            images = iter(read_images(urls))
+            conversation = [
+                turn | {"content": _parts(turn["content"], images)} for turn in arguments["conversation"]
+            ]
+            inputs = self._processor.apply_chat_template(
+                **arguments | {"conversation": conversation}, return_dict=True, return_tensors="pt"
+            )
+        inputs.pop("attention_mask", None)
+        return inputs.pop("input_ids")[0].tolist(), dict(inputs)
+
+    @cached_property
+    def _processor(self) -> Any:
+        try:
+            return AutoProcessor.from_pretrained(self._source, trust_remote_code=self._trust)
+        except (ImportError, OSError, ValueError) as error:
+            cause = "install emberline[vision]" if "torchvision" in str(error).lower() else str(error)[:200]
+            raise unsupported(
+                "messages", f"holds an image, but the image processor cannot load: {cause}"
+            ) from error
+
+
+def _parts(content: Any, images: Any) -> list[dict[str, Any]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [part | {"image": next(images)} if part["type"] == "image" else part for part in content]
+
+
+class SplitRunner:
+    shares_prefixes = True  # of text: the scheduler shares nothing of a sequence with images
+
+    def __init__(self, text: Runner, images: Runner) -> None:
+        self.text, self._images = text, images
+
+    def run(self, chunks: list[Chunk]) -> list[Draw]:
+        draws = {}
+        for runner in (self.text, self._images):
+            if own := [chunk for chunk in chunks if self._runner(chunk.sequence) is runner]:
+                draws[runner] = iter(runner.run(own))
+        return [next(draws[self._runner(chunk.sequence)]) for chunk in chunks if chunk.catches_up]
+
+    def forget(self, sequence: Sequence) -> None:
+        self._runner(sequence).forget(sequence)
+
+    def _runner(self, sequence: Sequence) -> Runner:
+        return self.text if sequence.images is None else self._images

@@ -1,0 +1,34 @@
+"""The Embeddings API."""
+
+import base64
+import struct
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field
+
+from emberline.protocol.reply import Json
+from emberline.protocol.request import BackendRequest, Prompts
+
+
+class EmbeddingRequest(BackendRequest):
+    path = "/v1/embeddings"
+    smallest = {"input": "Hi"}
+    unsupported = {"stream": (False, "false"), "truncate_prompt_tokens": ()}
+
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+
+    def body(self, vectors: Sequence[Sequence[float]], tokens: int) -> Json:
+        encode = _base64 if self.encoding_format == "base64" else list
+        data = [
+            {"object": "embedding", "index": index, "embedding": encode(vector)}
+            for index, vector in enumerate(vectors)
+        ]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "model": self.model, "data": data, "usage": usage}
+
+
+def _base64(vector: Sequence[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

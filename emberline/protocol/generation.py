@@ -1,0 +1,104 @@
+"""The fields that steer generation, shared by chat and completions."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from emberline.protocol.base import RequestModel, Text
+from emberline.protocol.request import BackendRequest, invalid
+from emberline.protocol.structure import ResponseFormat, Structure
+
+MAX_CHOICES = 128
+MAX_STOPS, MAX_STOP_CHARACTERS = 256, 1000
+MAX_TOP_LOGPROBS = 20
+
+_GUIDED = {"guided_json": "json", "guided_choice": "choice", "guided_regex": "regex"}
+
+
+class StreamOptions(RequestModel):
+    include_usage: bool = False
+
+
+class GenerationRequest(BackendRequest):
+    unsupported = {
+        "guided_grammar": (),
+        "grammar": (),
+        "min_tokens": (0,),
+        "stop_token_ids": ([],),
+        "use_beam_search": (False,),
+        "truncate_prompt_tokens": (),
+        "prompt_logprobs": (),
+    }
+
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    echo: bool = False
+    max_tokens: int | None = Field(None, ge=1)
+    stop: list[Annotated[Text, Field(max_length=MAX_STOP_CHARACTERS)]] = Field([], max_length=MAX_STOPS)
+    ignore_eos: bool = False
+    seed: int | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    typical_p: float | None = Field(None, gt=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    no_repeat_ngram_size: int | None = Field(None, ge=0)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: Structure | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell_guided(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        guided = {new: data[old] for old, new in _GUIDED.items() if data.get(old) is not None}
+        if guided and data.get("structured_outputs"):
+            raise invalid("structured_outputs", "it cannot be combined with the guided_* fields")
+        return data | {"structured_outputs": guided} if guided else data
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.samples < self.n:
+            raise invalid("best_of", "it cannot be less than 'n'")
+        if self.samples > self.n and self.stream:
+            raise invalid("best_of", "the best choices are known only at the end, and cannot be streamed")
+        if self.structured_outputs and self.response_format.type != "text":
+            raise invalid("structured_outputs", "it cannot be combined with 'response_format'")
+        if self.is_guided and (self.ignore_eos or any(self.stop)):
+            param = "ignore_eos" if self.ignore_eos else "stop"
+            raise invalid(param, "a structured reply or a forced call ends when it is complete")
+        return self
+
+    @property
+    def samples(self) -> int:
+        """How many choices are generated for each prompt."""
+        return self.best_of or self.n
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    def ranks(self) -> int | None:
+        """How many of the likeliest tokens to report beside each chosen one. None: no logprobs."""
+        return None
+
+    @property
+    def structure(self) -> Structure | None:
+        schema = self.response_format.wanted_schema
+        return self.structured_outputs if schema is None else Structure(json=schema)
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether a grammar is in force."""
+        return self.structure is not None

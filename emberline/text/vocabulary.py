@@ -1,0 +1,75 @@
+"""A tokenizer, safe to use from several threads."""
+
+import re
+import threading
+from collections.abc import Collection
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, cast
+
+from emberline.protocol.request import unsupported
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# The tokens before the prefix, the suffix and the middle: Qwen, StarCoder, CodeLlama and DeepSeek.
+_FILL_TOKENS = [
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("\u2581<PRE>", "\u2581<SUF>", "\u2581<MID>"),
+    ("<\uff5cfim\u2581begin\uff5c>", "<\uff5cfim\u2581hole\uff5c>", "<\uff5cfim\u2581end\uff5c>"),
+]
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))
+# Byte-level vocabularies write a printable byte as itself, and the others from U+0100 on.
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): b for n, b in enumerate(_UNPRINTABLE)}
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self.tokenizer = tokenizer
+        self.encoding = threading.Lock()  # encoding sets options on the tokenizer
+        self.added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}
+        self._special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._anchor = self.encode("a", plain=True)
+        self.start = [id for id in self.encode("a")[:1] if id == tokenizer.bos_token_id]
+        self.spell = lru_cache(2**16)(self._spell)
+
+    def encode(self, text: str, *, plain: bool = False) -> list[int]:
+        with self.encoding:
+            return list(self.tokenizer.encode(text, add_special_tokens=not plain, verbose=False))
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """With one BOS where the tokenizer adds one, and never empty if there is a BOS to be had."""
+        ids, bos = self.encode(text), self.tokenizer.bos_token_id
+        if self.start and ids[:2] == [bos, bos]:
+            return ids[1:]
+        return ids if ids or bos is None else [bos]
+
+    def encode_gap(self, prefix: str, suffix: str) -> list[int]:
+        if self._fill_ids is None:
+            raise unsupported("suffix", "needs a model with fill-in-the-middle tokens, which this is not")
+        before, between, after = self._fill_ids
+        head, tail = self.encode(prefix, plain=True), self.encode(suffix, plain=True)
+        return [*self.start, before, *head, between, *tail, after]
+
+    def decode(self, ids: list[int], shown: Collection[int] = ()) -> str:
+        """Leaves out the special tokens, but for those that are to be `shown`."""
+        return self._decode([id for id in ids if id in shown or id not in self._special])
+
+    def _decode(self, ids: list[int]) -> str:
+        return cast(str, self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _spell(self, id: int) -> tuple[str, bytes]:
+        """One token's text and bytes. Decoded behind another, so that it keeps its leading space."""
+        text = self._decode([*self._anchor, id]).removeprefix(self._decode(self._anchor))
+        if "\ufffd" not in text:
+            return text, text.encode()
+        piece = cast(str, self.tokenizer.convert_ids_to_tokens(id))
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return text, bytes.fromhex(byte[1])
+        return text, bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= set(_BYTE_OF) else text.encode()
+
+    @cached_property
+    def _fill_ids(self) -> list[int] | None:
+        ids = self.tokenizer.get_vocab()
+        return next(([ids[name] for name in names] for names in _FILL_TOKENS if ids.keys() >= {*names}), None)

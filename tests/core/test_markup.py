@@ -1,0 +1,94 @@
+"""Thinking and tool calls, however the text is cut into tokens."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from emberline.protocol.events import Delta
+from emberline.protocol.structure import Function
+from emberline.text.dialects import HERMES, LLAMA, MISTRAL
+from emberline.text.markup import Markup, MarkupReader
+
+PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
+FUNCTIONS = [Function(name="weather", parameters=PARAMETERS), Function(name="time")]
+OSLO, TIME = ("weather", {"city": "Oslo"}), ("time", {})
+IN_JSON = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+IN_HERMES = f"<tool_call>\n{IN_JSON}\n</tool_call>"
+IN_TAGS = (
+    "<function=weather>\n<parameter=city>\n007\n</parameter>\n<parameter=days>\n3\n</parameter>\n</function>"
+)
+
+
+def read(pieces, markup, finish_reason="stop"):
+    reader, deltas = MarkupReader(markup), []
+    for delta in [*(Delta(0, piece) for piece in pieces), Delta(0, "", finish_reason)]:
+        if not (deltas and deltas[-1].finish_reason):
+            deltas.append(reader.read(delta))
+    whole = Delta.join(deltas)
+    assert (whole.finish_reason == "tool_calls") == (bool(whole.calls) and finish_reason == "stop")
+    return whole.reasoning, whole.text, [(call.name, json.loads(call.arguments)) for call in whole.calls]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "expected"),
+    [
+        (HERMES, " plain < text \n", ("", " plain < text \n", [])),
+        (HERMES, "<think>\nHm.\n</think>\n\nYes", ("Hm.", "Yes", [])),
+        (HERMES, "<think>\nHm, <tool_call>", ("Hm, <tool_call>", "", [])),
+        (HERMES, "Write <think> here", ("", "Write <think> here", [])),
+        (HERMES, f"<think>Hm</think>Let me look.\n{IN_HERMES}\n", ("Hm", "Let me look.", [OSLO])),
+        (HERMES, f'{IN_HERMES}\n<tool_call>{{"name": "time"}}', ("", "", [OSLO, TIME])),
+        (
+            HERMES,
+            f"<tool_call>\n{IN_TAGS}\n</tool_call>",
+            ("", "", [("weather", {"city": "007", "days": 3})]),
+        ),
+        (HERMES, '<tool_call>{"name": "weather", </tool_call> x', None),
+        (HERMES, '<tool_call>{"name": "unknown"}</tool_call>', None),
+        (HERMES, '<tool_call>{"name": "time", "arguments": {"a": NaN}}</tool_call>', None),
+        (HERMES, IN_JSON, None),
+        (LLAMA, '{"name": "weather", "parameters": {"city": "Oslo"}}', ("", "", [OSLO])),
+        (LLAMA, f'<|python_tag|>{IN_JSON}; {{"name": "time", "parameters": {{}}}}', ("", "", [OSLO, TIME])),
+        (LLAMA, '{"name": "Ada", "age": 36}', None),
+        (MISTRAL, f'[TOOL_CALLS] [{IN_JSON}, {{"name": "time", "arguments": {{}}}}]', ("", "", [OSLO, TIME])),
+        (
+            MISTRAL,
+            'Hi[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]time[ARGS]{}',
+            ("", "Hi", [OSLO, TIME]),
+        ),
+        (MISTRAL, "[THINK]Hm[/THINK]Yes", ("Hm", "Yes", [])),
+        (None, '{"note": "<tool_call>"}', None),
+    ],
+)
+def test_a_reply_is_sorted_the_same_whole_and_by_the_letter(dialect, text, expected):
+    markup = Markup(may_think=True, functions=FUNCTIONS, dialect=dialect)
+    assert read([text], markup) == read(text, markup) == (expected or ("", text, []))
+
+
+def test_a_prompt_may_have_opened_the_thought():
+    assert read("Hm</think> Yes", Markup(thinking_until="</think>")) == ("Hm", "Yes", [])
+
+
+def test_without_parallel_calls_the_first_ends_the_reply():
+    assert read(IN_HERMES * 2, Markup(functions=FUNCTIONS, one_call=True)) == ("", "", [OSLO])
+
+
+def test_a_call_that_is_cut_short_is_text():
+    assert read(IN_HERMES[:30], Markup(functions=FUNCTIONS), "length") == ("", IN_HERMES[:30], [])
+
+
+def test_without_tools_their_markers_are_text():
+    assert read(IN_HERMES, Markup()) == ("", IN_HERMES, [])
+
+
+@given(
+    st.lists(
+        st.sampled_from(["<think>", "</think>", "<tool_call>", "</tool_call>", IN_JSON, " ", "\n", "a", "<"])
+    ),
+    st.sampled_from([HERMES, LLAMA, None]),
+)
+def test_the_result_does_not_depend_on_the_cuts(pieces, dialect):
+    markup, text = Markup(may_think=True, functions=FUNCTIONS, dialect=dialect), "".join(pieces)
+    assert read(pieces, markup) == read(text, markup) == read([text], markup)

@@ -1,0 +1,166 @@
+"""Image-text models against stock transformers."""
+
+import base64
+import io
+
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from emberline.backends.builtin import BuiltinBackend
+from emberline.model.loading import load_model
+from emberline.model.pretrained import images
+from emberline.model.pretrained.hooked import PACKED_WRAPPERS
+from emberline.protocol.errors import InvalidRequest
+from emberline.protocol.events import Priority
+from emberline.settings import Settings
+from tests.support.models import TINY, Driver, save_tiny, stock_greedy
+from tests.support.serving import client_for, serving, settings_for, user
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+IMAGE = 210
+EYES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+EYES |= {"image_size": 16, "patch_size": 4}
+TEXT = TINY | {"head_dim": 16}
+# Each makes four tokens of a picture of 16 by 16.
+WRAPPERS = {
+    "mistral3": {
+        "text_config": TEXT | {"model_type": "ministral3"},
+        "vision_config": EYES | {"model_type": "pixtral", "head_dim": 16},
+        "image_token_index": IMAGE,
+    },
+    "gemma3": {
+        "text_config": TEXT | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+        "vision_config": EYES,
+        "image_token_index": IMAGE,
+        "mm_tokens_per_image": 4,
+    },
+    "idefics3": {
+        "text_config": TEXT | {"model_type": "llama"},
+        "vision_config": EYES,
+        "image_token_id": IMAGE,
+    },
+}
+
+
+def picture(colour="red", size=(200, 120)):
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).ellipse((50, 10, 150, 110), fill=colour)
+    return image
+
+
+def data_url(image, format="PNG"):
+    image.save(file := io.BytesIO(), format)
+    return f"data:image/{format.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def image_inputs(name, prompt):
+    pixels = torch.randn(1, 3, 16, 16)
+    return {
+        "mistral3": {"pixel_values": pixels, "image_sizes": torch.tensor([[16, 16]])},
+        "gemma3": {"pixel_values": pixels, "token_type_ids": (torch.tensor([prompt]) == IMAGE).long()},
+        "idefics3": {"pixel_values": pixels[None]},
+    }[name]
+
+
+@pytest.mark.parametrize("name", sorted(PACKED_WRAPPERS))
+def test_text_is_packed_and_images_are_not_and_both_equal_transformers(tmp_path, name):
+    folder = save_tiny(tmp_path, name, {}, AutoModelForImageTextToText, **WRAPPERS[name])
+    model, stock = (
+        load_model(Settings(model=folder, max_running=3)),
+        AutoModelForImageTextToText.from_pretrained(folder),
+    )
+    text, shown = list(range(3, 43)), [*range(3, 9), *[IMAGE] * 4, *range(9, 39)]
+    driver = Driver(model.runner, model.limits)
+    cases = [
+        (text, None),
+        (shown, image_inputs(name, shown)),
+        (shown, image_inputs(name, shown)),
+        (text, None),
+    ]
+    sequences = []
+    for prompt, inputs in cases:
+        sequences.append(driver.add(prompt, 10, priority=Priority.BATCH if inputs else Priority.LIVE))
+        sequences[-1].images = inputs
+        driver.engine.step()  # the last to come preempts a picture
+    assert (sequences[2].output_length, sequences[2].computed) == (1, 0)
+    for sequence, (prompt, inputs) in zip(sequences, cases, strict=True):
+        tokens, logprobs = stock_greedy(stock, prompt, 10, **inputs or {})
+        assert driver.finish(sequence) == (tokens, pytest.approx(logprobs, abs=2e-4))
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 32]
+
+
+def ask_and_compare(folder, source, count):
+    """The greedy answer about a picture, over HTTP, which must be stock transformers'."""
+    question = {"type": "text", "text": "What colour is the circle?"}
+    settings = settings_for(model=source, store=str(folder / "store"))
+    with serving(settings, BuiltinBackend(settings)) as url:
+        messages = user([{"type": "image_url", "image_url": {"url": data_url(picture())}}, question])
+        create = client_for(url, timeout=600).chat.completions.create
+        reply = create(model=settings.names.id, messages=messages, temperature=0, max_tokens=count)
+    processor = AutoProcessor.from_pretrained(source)
+    inputs = processor.apply_chat_template(
+        user([{"type": "image", "image": picture()}, question]),
+        **{"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"},
+    )
+    stock = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
+    tokens = stock.generate(**inputs, do_sample=False, max_new_tokens=count)[0, reply.usage.prompt_tokens :]
+    assert reply.choices[0].message.content == processor.decode(tokens, skip_special_tokens=True) != ""
+    return reply.choices[0].message.content
+
+
+@pytest.mark.slow
+def test_smolvlm_answers_about_a_picture_as_transformers_does(tmp_path):
+    assert "red" in ask_and_compare(tmp_path, SMOLVLM, 8).lower()
+
+
+def save_mistral3(folder):
+    from transformers import AutoTokenizer, PixtralImageProcessor, PixtralProcessor
+
+    config = WRAPPERS["mistral3"] | {"image_token_index": 49152}
+    config["text_config"] = config["text_config"] | {"vocab_size": 49155}
+    tokenizer = AutoTokenizer.from_pretrained(
+        save_tiny(folder, "mistral3", {}, AutoModelForImageTextToText, **config)
+    )
+    tokenizer.add_tokens(["[IMG]", "[IMG_BREAK]", "[IMG_END]"], special_tokens=True)
+    template = "{% for p in messages[0].content %}{{ '[IMG]' if p.type == 'image' else p.text }}{% endfor %}"
+    tokenizer.chat_template = template
+    eyes = PixtralImageProcessor(size={"longest_edge": 16}, patch_size=4)
+    PixtralProcessor(
+        eyes, tokenizer, patch_size=4, spatial_merge_size=2, chat_template=template
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def test_mistral3_answers_about_a_picture_as_transformers_does(tmp_path):
+    pytest.importorskip("torchvision")
+    assert ask_and_compare(tmp_path, save_mistral3(tmp_path), 8)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])
+def test_pictures_are_read(format):
+    [image] = images.read_images([data_url(picture(), format)])
+    assert (image.size, image.getpixel((100, 60))) == ((200, 120), pytest.approx((255, 0, 0), abs=3))
+
+
+def test_what_is_transparent_becomes_white():
+    assert images.read_images([data_url(Image.new("RGBA", (2, 2)))])[0].getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize(
+    ("urls", "reason"),
+    [
+        (lambda: ["data:,"], "no whole"),
+        (lambda: ["data:image/png;base64,é"], "no whole"),
+        (lambda: [data_url(picture())[:200]], "no whole"),
+        (lambda: [data_url(picture(), "TIFF")], "no whole"),
+        (lambda: ["data:image/png;base64," + "A" * 30_000_000], "larger than"),
+        (lambda: [data_url(Image.new("1", (6000, 6000)))] * 2, "pixels"),
+        (lambda: [data_url(Image.new("1", (14000, 14000)))], "pixels"),
+        (lambda: [data_url(picture())] * 17, "at most 16"),
+    ],
+)
+def test_a_picture_past_the_limits_is_refused(urls, reason):
+    with pytest.raises(InvalidRequest, match=reason):
+        images.read_images(urls())
