@@ -5,6 +5,7 @@ from fastapi import FastAPI
 from batch.depot import Depot
 from emberline.service import Service
 from handler.auth import KeyCheck
+from handler.console import console_routes
 from handler.errors import handle_errors
 from handler.routes.batches import batch_routes
 from handler.routes.files import file_routes, upload_routes
@@ -16,6 +17,7 @@ def create_app(service: Service, depot: Depot, *, exposed: bool = False) -> Fast
     app = FastAPI(title="Emberline", docs_url=None, redoc_url=None)
     for router in (inference_routes(service), file_routes(depot), upload_routes(depot), batch_routes(depot)):
         app.include_router(router)
+    app.include_router(console_routes())
     handle_errors(app)
     app.add_middleware(KeyCheck, settings=depot.settings, exposed=exposed)
     return app

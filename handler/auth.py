@@ -9,9 +9,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from emberline.protocol.errors import ApiError, Forbidden, SetupError, Unauthorized
 from emberline.settings import Settings
+from handler.console import CONSOLE_PATHS
 from handler.errors import error_response
 
-_OPEN_PATHS = frozenset({"/health", "/ready"})
+_OPEN_PATHS = frozenset({"/health", "/ready"}) | CONSOLE_PATHS
 _ADVICE = "Set EMBERLINE_API_KEY, or EMBERLINE_ALLOW_ANONYMOUS=true to serve anyone who can reach it."
 
 
