@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard emberline/model/native/*.[ch])
 
-.PHONY: run test test-slow test-localstack test-image lint constraints
+.PHONY: run test test-slow test-localstack test-image bench lint constraints
 
 run: .venv/.run
 	$(BIN)/emberline serve
@@ -19,6 +20,10 @@ test-localstack: .venv/.dev
 test-image: .venv/.dev
 	$(BIN)/pytest -m image
 
+# make bench ARGS='--help' says how to name peers.
+bench: .venv/.run
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -33,10 +38,10 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Emberline needs Python 3.11 or later: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
-.venv/.run: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.run: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) .
 	@touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.dev: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@touch $@ .venv/.run

@@ -1,0 +1,59 @@
+"""Figures as a Markdown table and as bars."""
+
+from typing import NamedTuple
+
+Figures = dict[str, dict[str, float]]  # by server, then by measure
+
+_BAR = 40
+
+
+class Measure(NamedTuple):
+    unit: str
+    more_is_better: bool = True
+
+    def best(self, values: list[float]) -> float:
+        return max(values) if self.more_is_better else min(values)
+
+
+MEASURES = {
+    "cold": Measure("s", more_is_better=False),
+    "single": Measure("tokens/s"),
+    "mixed": Measure("tokens/s"),
+    "prefix": Measure("requests/s"),
+    "memory": Measure("MB", more_is_better=False),
+}
+
+
+def table(figures: Figures) -> str:
+    """Beside each peer's figure, how many times better the first server's is."""
+    ours = next(iter(figures.values()))
+    rows = [
+        ["", *(f"{name}, {measure.unit}" for name, measure in MEASURES.items())],
+        ["---"] * (len(MEASURES) + 1),
+    ]
+    for server, own in figures.items():
+        cells = [_number(own[name]) if name in own else "" for name in MEASURES]
+        ratios = [_ratio(name, ours, own) if own is not ours else "" for name in MEASURES]
+        rows.append([server, *map(str.__add__, cells, ratios)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def chart(figures: Figures) -> str:
+    lines, margin = [], max(map(len, figures))
+    for name, measure in MEASURES.items():
+        if values := {server: own[name] for server, own in figures.items() if name in own}:
+            lines.append(f"{name}, {measure.unit} ({'more' if measure.more_is_better else 'less'} is better)")
+            for server, value in values.items():
+                bar = "█" * max(1, round(_BAR * value / max(values.values())))
+                lines.append(f"  {server:{margin}} {bar} {_number(value)}")
+    return "\n".join(lines)
+
+
+def _ratio(name: str, ours: dict[str, float], theirs: dict[str, float]) -> str:
+    if name not in ours or name not in theirs:
+        return ""
+    return f" ({(ours[name] / theirs[name]) ** (1 if MEASURES[name].more_is_better else -1):.2f}x)"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,86 @@
+"""Emberline beside its peers, taking turns on the same work."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from random import Random
+from statistics import median
+from typing import Annotated, Self
+
+import typer
+
+from benchmarks import report
+from benchmarks.servers import OURS, running
+from benchmarks.workloads import WORKLOADS
+
+_PEER = (
+    "NAME=URL or NAME=COMMAND, with {port} in the command. NAME:mixed,prefix=... runs only that work. "
+    "Give a name again for other settings: its best figures count."
+)
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    work: tuple[str, ...]
+    how: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        label, _, how = text.partition("=")
+        name, _, only = label.partition(":")
+        work = tuple(only.split(",") if only else WORKLOADS)
+        if not how or set(work) - {*WORKLOADS, "cold"}:
+            raise typer.BadParameter(f"{text!r} is not {_PEER}")
+        return cls(name, tuple(each for each in work if each != "cold"), how)
+
+    async def measure(self, model: str, turn: int) -> dict[str, float]:
+        async with running(self.how, model) as server:
+            figures = {
+                name: await WORKLOADS[name](server.client, Random(f"{name}{turn}")) for name in self.work
+            }
+            memory = server.megabytes() if "mixed" in self.work else None  # an idle server's says little
+            return figures | {name: x for name, x in [("cold", server.cold_seconds), ("memory", memory)] if x}
+
+
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    peer: Annotated[list[str] | None, typer.Option(help=_PEER)] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="The median over them counts.")] = 3,
+) -> None:
+    entrants = [Entrant("Emberline", tuple(WORKLOADS), OURS), *map(Entrant.parse, peer or [])]
+    samples: dict[tuple[Entrant, str], list[float]] = defaultdict(list)
+    floor = []
+    for turn in range(rounds):
+        floor.append(_seconds_to_import_torch())
+        for entrant in entrants:
+            measured = asyncio.run(entrant.measure(model, turn))
+            print(entrant.name, {name: round(value, 2) for name, value in measured.items()}, file=sys.stderr)
+            for name, value in measured.items():
+                samples[entrant, name].append(value)
+    figures: report.Figures = defaultdict(dict)
+    for (entrant, name), values in samples.items():
+        own = figures[entrant.name]
+        own[name] = report.MEASURES[name].best([median(values), own.get(name, median(values))])
+    print(
+        report.table(figures),
+        f"A bare `import torch` takes {median(floor):.2f} s.",
+        report.chart(figures),
+        sep="\n\n",
+    )
+
+
+def _seconds_to_import_torch() -> float:
+    """Up to the end of the import, and not of the process, which takes a while to exit."""
+    began = time.time()
+    return (
+        float(subprocess.check_output([sys.executable, "-c", "import torch, time; print(time.time())"]))
+        - began
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)
