@@ -7,7 +7,7 @@ from setuptools import Extension, setup
 
 FOLDER = Path("emberline/model/native")
 # A product that the compiler fused in one tile and not in another would round differently.
-FLAGS = ["-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+FLAGS = ["-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-Wno-psabi"]
 BUILDS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mtune=skylake"]

@@ -19,7 +19,7 @@ from batch.store import Missing
 from emberline.protocol.batches import BatchError
 
 # Shards start small, to spread a short batch over workers, and grow, so that a long one makes few calls.
-FEWEST_LINES, MOST_LINES, GROWTH = 32, 1000, 8
+FEWEST_LINES, MOST_LINES, GROWTH = 64, 1000, 8
 _MOST_SHARD_BYTES = 4 * 2**20
 _ATTEMPTS_WHEN_OVERDUE = 10
 

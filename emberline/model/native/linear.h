@@ -6,7 +6,6 @@
 #include "simd.h"
 
 /* A tile's sums, one vector of input and a vector of each weight row must fit in the registers. */
-#ifndef TILE_ROWS
 #if LANES == 16 || defined(__aarch64__)
 #define TILE_ROWS 6
 #define TILE_COLUMNS 4
@@ -14,10 +13,7 @@
 #define TILE_ROWS 4
 #define TILE_COLUMNS 3
 #endif
-#endif
-#ifndef PANEL_COLUMNS
-#define PANEL_COLUMNS 48 /* their weights stay in L2 while the tiles of input pass through L1 */
-#endif
+#define PANEL_COLUMNS 24 /* their weights stay in L2 while the tiles of input pass through L1 */
 
 typedef struct {
     const char *weights; /* [outputs][inputs] */
