@@ -95,9 +95,10 @@ def test_an_image_is_compiled_has_no_compiler_and_runs_as_nobody(engine, images,
     assert engine.shell(images[target], script).split() == ["65534", "2"]
 
 
-def test_the_c_sources_were_built(engine, images):
-    built = engine.shell(images["cpu"], "find /opt/emberline -name '*.so'").split()
-    assert bool(built) == any((ROOT / "emberline").rglob("*.c"))
+def test_the_c_sources_were_built_and_their_libraries_are_there(engine, images):
+    load = "import ctypes, sys, torch; print(len([ctypes.CDLL(path) for path in sys.argv[1:]]))"
+    loaded = engine.shell(images["cpu"], f"python -c '{load}' $(find /opt/emberline -name '*.so')")
+    assert bool(int(loaded)) == any((ROOT / "emberline").rglob("*.c"))
 
 
 def test_under_lambda_the_image_asks_for_a_call(engine, images, tmp_path):
