@@ -23,15 +23,24 @@ def _read_part(part: object) -> dict[str, Any]:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return {"type": "text", "text": whole_unicode(text)}
-        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-            if not url.startswith("data:"):
-                raise ValueError("an image must be a data: URL, since this server fetches nothing")
-            return {"type": "image_url", "image_url": {"url": whole_unicode(url)}}
+        case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
+            return _image_part(url, rest.get("detail"))
+        case {"type": "image_url", "image_url": str(url)}:
+            return _image_part(url, None)
         case {"type": str(kind)} if kind not in ("text", "refusal", "image_url"):
             raise ValueError(f"content parts of type {kind!r} are not supported")
     raise ValueError(
         'a part must be {"type": "text", "text": ...} or {"type": "image_url", "image_url": ...}'
     )
+
+
+def _image_part(url: str, detail: object) -> dict[str, Any]:
+    if not url.startswith("data:"):
+        raise ValueError("an image must be a data: URL, since this server fetches nothing")
+    if detail not in (None, "auto", "low", "high", "original"):
+        raise ValueError("an image's detail must be auto, low, high or original")
+    image = {"url": whole_unicode(url)} | ({"detail": detail} if detail else {})
+    return {"type": "image_url", "image_url": image}
 
 
 def _text_of(parts: Parts) -> str:

@@ -25,7 +25,7 @@ class ModelRequest(RequestModel):
     def _refuse_unsupported(cls, data: Any) -> Any:
         if isinstance(data, dict):
             for name, idle in cls.unsupported.items():
-                if data.get(name) not in (None, *idle):
+                if _look_up(data, name) not in (None, *idle):
                     raise unsupported(name, "is not supported by this server")
         return data
 
@@ -46,6 +46,12 @@ def unsupported(param: str, why: str) -> InvalidRequest:
 
 def invalid(param: str, why: str) -> InvalidRequest:
     return InvalidRequest(f"Invalid value for '{param}': {why}.", param=param, code="invalid_value")
+
+
+def _look_up(value: object, path: str) -> object:
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
 
 
 def _as_prompts(value: object) -> list[Prompt]:

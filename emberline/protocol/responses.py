@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from emberline.protocol.base import RequestModel, Text
 from emberline.protocol.batches import Metadata
@@ -11,18 +11,23 @@ from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.reply import Json, Reply
 from emberline.protocol.request import invalid, unsupported
 from emberline.protocol.responses_reply import ResponsesReply
-from emberline.protocol.structure import JsonObject
+from emberline.protocol.structure import JsonObject, JsonValue
 from emberline.protocol.translated import TranslatedRequest
 
-_SAME_IN_CHAT = {"model", "stream", "temperature", "top_p", "parallel_tool_calls", "top_logprobs"}
-_ECHOED = _SAME_IN_CHAT - {"model", "stream"} | {"instructions", "max_output_tokens", "metadata"}
+_SETTINGS = {"temperature", "top_p", "parallel_tool_calls", "top_logprobs"}
+_CHAT_ONLY = {
+    *("seed", "stop", "frequency_penalty", "presence_penalty", "logit_bias", "top_k", "min_p", "typical_p"),
+    *("repetition_penalty", "no_repeat_ngram_size", "structured_outputs", "chat_template_kwargs"),
+}
+_SAME_IN_CHAT = {"model", "stream"} | _SETTINGS | _CHAT_ONLY
+_ECHOED = _SETTINGS | {"instructions", "max_output_tokens", "metadata", "tool_choice", "text"}
 _OUR_NAMES = {"messages": "input", "response_format": "text.format", "reasoning_effort": "reasoning.effort"}
+_THOUGHT = {"role", "reasoning_content"}
 _LOGPROBS = "message.output_text.logprobs"
 
 
 class TextOptions(RequestModel):
     format: JsonObject = {"type": "text"}
-    verbosity: Text = "medium"
 
 
 class Reasoning(RequestModel):
@@ -30,6 +35,8 @@ class Reasoning(RequestModel):
 
 
 class ResponsesRequest(TranslatedRequest):
+    model_config = ConfigDict(extra="allow")  # for the fields that only chat knows
+
     path = "/v1/responses"
     unsupported = {
         "previous_response_id": (),
@@ -39,6 +46,12 @@ class ResponsesRequest(TranslatedRequest):
         "truncation": ("disabled",),
         "context_management": ([],),
         "moderation": (),
+        "text.verbosity": ("medium",),
+        "reasoning.context": ("auto", "current_turn"),
+        "reasoning.mode": ("standard",),
+        "reasoning.experimental": ({},),
+        "image.context_compression": ("auto", "disabled"),
+        "prompt_cache_options.prewarm": (False,),
     }
 
     input: Any = Field(json_schema_extra={"type": ["string", "array"]})
@@ -47,7 +60,7 @@ class ResponsesRequest(TranslatedRequest):
     temperature: float | None = None
     top_p: float | None = None
     tools: list[JsonObject] = []
-    tool_choice: Any = "auto"
+    tool_choice: JsonValue = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
@@ -56,10 +69,8 @@ class ResponsesRequest(TranslatedRequest):
     metadata: Metadata | None = None
 
     def translate(self) -> ChatRequest:
-        if self.text.verbosity != "medium":
-            raise unsupported("text.verbosity", "is not supported by this server")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        fields = self.model_dump(include=_SAME_IN_CHAT, exclude_defaults=True) | {
+        fields = {name: getattr(self, name) for name in _SAME_IN_CHAT & self.model_fields_set} | {
             "messages": system + _messages(self.input),
             "max_tokens": self.max_output_tokens,
             "tools": [_tool(index, tool) for index, tool in enumerate(self.tools)] or None,
@@ -72,20 +83,16 @@ class ResponsesRequest(TranslatedRequest):
         try:
             return ChatRequest.parse(fields)
         except InvalidRequest as error:
-            name = next(
-                (ours for chat, ours in _OUR_NAMES.items() if str(error.param).startswith(chat)), None
-            )
-            raise error.renamed(name) if name else error from None
+            raise error.renamed(_our_name(error.param)) if error.param else error from None
 
     def translate_back(self, reply: Reply, model: str) -> Reply:
         tools = [{"parameters": None, "strict": None} | tool for tool in self.tools]
-        echoed = {
-            "model": model,
-            "tools": tools,
-            "tool_choice": self.tool_choice,
-            "text": self.text.model_dump(),
-        }
-        return ResponsesReply(reply, self.model_dump(include=_ECHOED) | echoed)
+        return ResponsesReply(reply, self.model_dump(include=_ECHOED) | {"model": model, "tools": tools})
+
+
+def _our_name(param: str) -> str:
+    renamed = (ours for chat, ours in _OUR_NAMES.items() if param.startswith(chat))
+    return next(renamed, param.replace("].function", "]"))
 
 
 def _messages(items: object) -> list[Json]:
@@ -103,10 +110,14 @@ def _messages(items: object) -> list[Json]:
                 messages[-1].setdefault("tool_calls", []).append(call)
             case {"type": "function_call_output", "call_id": id, "output": output}:
                 messages.append({"role": "tool", "tool_call_id": id, "content": _content(output)})
+            case {"type": "reasoning", "content": [{"text": thought}]}:
+                messages.append({"role": "assistant", "reasoning_content": thought})
             case {"type": "reasoning"}:
-                pass  # chat templates leave out the thinking of earlier turns
+                pass  # another server's, summarised or encrypted
             case {"role": role, "content": content} if item.get("type") in (None, "message"):
-                messages.append({"role": role, "content": _content(content)})
+                has_thought = role == "assistant" and messages and messages[-1].keys() == _THOUGHT
+                turn = messages.pop() if has_thought else {}
+                messages.append(turn | {"role": role, "content": _content(content)})
             case _:
                 raise invalid(f"input[{index}]", "it is no message, function_call or function_call_output")
     return messages
@@ -120,8 +131,8 @@ def _part(part: object) -> object:
     match part:
         case {"type": "input_text" | "output_text", "text": text}:
             return {"type": "text", "text": text}
-        case {"type": "input_image", "image_url": str(url)}:
-            return {"type": "image_url", "image_url": {"url": url}}
+        case {"type": "input_image", "image_url": str(url), **rest}:
+            return {"type": "image_url", "image_url": {"url": url, "detail": rest.get("detail")}}
     return part
 
 

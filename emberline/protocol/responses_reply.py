@@ -51,6 +51,7 @@ class _Draft:
             "usage": None,
         }
         self._numbers = itertools.count()
+        self._scores: list[Json] = []  # of tokens whose text is still held back
         self._was_cut = False
 
     def snapshot(self, name: str) -> Json:
@@ -63,10 +64,11 @@ class _Draft:
             said = choice[key]
             if thought := said.get("reasoning_content") or said.get("reasoning"):
                 yield from self._write("reasoning", thought, [])
+            self._scores += (choice.get("logprobs") or {}).get("content") or []
             if said.get("content"):
-                yield from self._write(
-                    "message", said["content"], (choice.get("logprobs") or {}).get("content")
-                )
+                yield from self._write("message", said["content"], self._scores)
+            if thought or said.get("content") or said.get("tool_calls"):
+                self._scores = []
             for call in said.get("tool_calls") or []:
                 yield from self._call(call)
             self._was_cut |= choice.get("finish_reason") == "length"
@@ -80,13 +82,13 @@ class _Draft:
         self._response.update(status=status, incomplete_details=details)
         yield self.snapshot(status)
 
-    def _write(self, kind: str, text: str, logprobs: list[Json] | None) -> Iterator[Json]:
+    def _write(self, kind: str, text: str, logprobs: list[Json]) -> Iterator[Json]:
         if not self._output or self._output[-1]["type"] != kind:
             yield from self._open_text(kind)
         [part] = self._output[-1]["content"]
         part["text"] += text
-        scores = {"logprobs": logprobs or []} if kind == "message" else {}
-        part.get("logprobs", []).extend(logprobs or [])
+        scores = {"logprobs": logprobs} if kind == "message" else {}
+        part.get("logprobs", []).extend(logprobs)
         yield self._item_event(f"{part['type']}.delta", content_index=0, delta=text, **scores)
 
     def _open_text(self, kind: str) -> Iterator[Json]:

@@ -6,6 +6,7 @@ from emberline.protocol.events import Delta, FinishReason
 from emberline.text.detokenizer import Decode, Detokenizer
 from emberline.text.markup import Markup, MarkupReader
 from emberline.text.stops import StopFilter
+from emberline.text.templated import TemplateReader
 
 
 class ChoiceText:
@@ -20,7 +21,9 @@ class ChoiceText:
         self._index = index
         self._detokenizer = Detokenizer(decode, prompt)
         self._filter = StopFilter(stops)
-        self._reader = MarkupReader(markup or Markup())
+        self._reader = (
+            TemplateReader(markup) if markup and markup.template else MarkupReader(markup or Markup())
+        )
         self.reasoning_tokens = 0
 
     def push(self, token: int, finish_reason: FinishReason | None) -> Delta:

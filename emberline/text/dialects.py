@@ -58,7 +58,7 @@ def read_calls(text: str, functions: list[Function]) -> list[Call]:
     try:
         found = _tagged(text, functions) if text.lstrip().startswith("<function=") else list(_in_json(text))
         calls = list(map(as_call, found))
-    except (ValueError, RecursionError):
+    except (ValueError, TypeError, RecursionError):
         return []
     return calls if {call.name for call in calls} <= {function.name for function in functions} else []
 

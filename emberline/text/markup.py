@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from emberline.protocol.events import Delta
 from emberline.protocol.structure import Function
@@ -19,6 +20,15 @@ class Markup:
     functions: list[Function] = field(default_factory=list)
     dialect: Dialect | None = HERMES  # None: a grammar is in force, and markers in its strings are text
     one_call: bool = False
+    template: dict[str, Any] | None = None  # the checkpoint's own account of its replies, which goes first
+    prompt_tail: str = ""
+
+    @property
+    def bare_starts(self) -> tuple[str, ...]:
+        """How a reply begins that is nothing but calls, with no marker."""
+        if self.dialect is None:
+            return tuple(f'{{"name": "{function.name}", "arguments": ' for function in self.functions)
+        return _BARE_STARTS if self.functions and self.dialect.bare else ()
 
 
 class MarkupReader:
@@ -51,7 +61,7 @@ class MarkupReader:
     def _starting(self, delta: Delta, is_last: bool) -> bool:
         markup, start = self._markup, self._text.lstrip()
         thoughts = list(THINKING) if markup.may_think else []
-        bare = _BARE_STARTS if markup.functions and (not markup.dialect or markup.dialect.bare) else ()
+        bare = markup.bare_starts
         if opener := next((each for each in thoughts if start.startswith(each)), None):
             self._text, self._thought_end, self._trim = start.removeprefix(opener), THINKING[opener], True
             self._state = self._thinking

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from emberline.protocol.messages import FunctionCall, Message, ToolCall
+from emberline.protocol.messages import FunctionCall, Message, Parts, ToolCall
 from emberline.protocol.structure import Function
 from emberline.text.dialects import HERMES, as_tools
 
@@ -36,30 +36,40 @@ def as_turn(message: Message) -> Turn:
 def as_turn_without_tools(message: Message) -> Turn:
     """Calls and results as plain text, for a template that would drop them or choke on them."""
     if role_of(message) == "tool":
-        return {"role": "user", "content": f"Tool result: {message.text}"}
+        return {"role": "user", "content": _joined("Tool result: ", _content(message))}
     calls = [f"{HERMES.opener}{_json(_call(call)['function'])}{HERMES.closer}" for call in message.calls]
-    text = "\n".join(filter(None, [message.text, *calls]))
-    return {"role": role_of(message), "content": text if calls else _content(message)}
+    lines = "\n".join(["", *calls] if message.text else calls)
+    return {"role": role_of(message), "content": _joined(_content(message), lines)}
 
 
 def with_tool_manual(turns: list[Turn], functions: list[Function]) -> list[Turn]:
     """Puts it before the first message's text, since some templates refuse a system message."""
     listed = "\n".join(_json(tool["function"]) for tool in as_tools(functions))
     manual = _TOOL_MANUAL.format(functions=listed, opener=HERMES.opener, closer=HERMES.closer) + "\n\n"
-    content = turns[0]["content"]
-    content = manual + content if isinstance(content, str) else [{"type": "text", "text": manual}, *content]
-    return [turns[0] | {"content": content}, *turns[1:]]
+    return [turns[0] | {"content": _joined(manual, turns[0]["content"])}, *turns[1:]]
 
 
 def in_parts(turn: Turn) -> Turn:
-    content = turn["content"]
-    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+    return turn | {"content": _as_parts(turn["content"])}
 
 
-def _content(message: Message) -> object:
+def _as_parts(content: str | Parts) -> Parts:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _joined(first: str | Parts, second: str | Parts) -> str | Parts:
+    if isinstance(first, str) and isinstance(second, str):
+        return first + second
+    return [part for content in (first, second) if content for part in _as_parts(content)]
+
+
+def _content(message: Message) -> str | Parts:
     if not isinstance(message.content, list):
         return message.text
-    return [part if part["type"] == "text" else {"type": "image"} for part in message.content]
+    return [
+        part if part["type"] == "text" else {"type": "image", "detail": part["image_url"].get("detail")}
+        for part in message.content
+    ]
 
 
 def _call(call: ToolCall) -> Turn:

@@ -10,6 +10,7 @@ from emberline.protocol.events import Delta
 from emberline.protocol.structure import Function
 from emberline.text.dialects import HERMES, LLAMA, MISTRAL
 from emberline.text.markup import Markup, MarkupReader
+from emberline.text.templated import TemplateReader
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 FUNCTIONS = [Function(name="weather", parameters=PARAMETERS), Function(name="time")]
@@ -19,10 +20,26 @@ IN_HERMES = f"<tool_call>\n{IN_JSON}\n</tool_call>"
 IN_TAGS = (
     "<function=weather>\n<parameter=city>\n007\n</parameter>\n<parameter=days>\n3\n</parameter>\n</function>"
 )
+IN_GEMMA = '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+GEMMA = {
+    "start_anchor": "<|turn>model",
+    "fields": {
+        "thinking": {"open": "<|channel>", "close": "<channel|>"},
+        "tool_calls": {
+            "open_pattern": r"<\|tool_call>call:(?P<name>\w+)",
+            "close": "<tool_call|>",
+            "repeats": True,
+            "content": "json",
+            "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {},
+    },
+}
 
 
 def read(pieces, markup, finish_reason="stop"):
-    reader, deltas = MarkupReader(markup), []
+    reader, deltas = (TemplateReader if markup.template else MarkupReader)(markup), []
     for delta in [*(Delta(0, piece) for piece in pieces), Delta(0, "", finish_reason)]:
         if not (deltas and deltas[-1].finish_reason):
             deltas.append(reader.read(delta))
@@ -60,10 +77,27 @@ def read(pieces, markup, finish_reason="stop"):
         ),
         (MISTRAL, "[THINK]Hm[/THINK]Yes", ("Hm", "Yes", [])),
         (None, '{"note": "<tool_call>"}', None),
+        (None, '{"name": "time"}', None),
+        (None, f"{IN_JSON}\n{IN_JSON}", ("", "", [OSLO, OSLO])),
     ],
 )
 def test_a_reply_is_sorted_the_same_whole_and_by_the_letter(dialect, text, expected):
     markup = Markup(may_think=True, functions=FUNCTIONS, dialect=dialect)
+    assert read([text], markup) == read(text, markup) == (expected or ("", text, []))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("plain < text", None),
+        ("<|channel>\nHm<channel|>\nYes", ("Hm", "Yes", [])),
+        (f"Wait.{IN_GEMMA}<|tool_call>call:time{{}}<tool_call|>", ("", "Wait.", [OSLO, TIME])),
+        ("Wait.<|tool_call>call:unknown{}<tool_call|> x", None),
+        (IN_GEMMA[:30], None),
+    ],
+)
+def test_a_response_template_sorts_a_reply_and_loses_none_of_it(text, expected):
+    markup = Markup(functions=FUNCTIONS, template=GEMMA)
     assert read([text], markup) == read(text, markup) == (expected or ("", text, []))
 
 
@@ -73,6 +107,7 @@ def test_a_prompt_may_have_opened_the_thought():
 
 def test_without_parallel_calls_the_first_ends_the_reply():
     assert read(IN_HERMES * 2, Markup(functions=FUNCTIONS, one_call=True)) == ("", "", [OSLO])
+    assert read(IN_GEMMA * 2, Markup(functions=FUNCTIONS, one_call=True, template=GEMMA)) == ("", "", [OSLO])
 
 
 def test_a_call_that_is_cut_short_is_text():

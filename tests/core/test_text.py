@@ -133,3 +133,13 @@ def test_a_template_that_reads_only_parts_gets_parts():
         "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
     )
     assert tokenizer.decode(encode(tokenizer, TOOL_TURNS[:1])) == "Weather?"
+
+
+def test_an_image_in_a_tools_result_reaches_a_template_that_knows_no_tools():
+    image = {"type": "image_url", "image_url": {"url": "data:,", "detail": "low"}}
+    request = ChatRequest.parse({"messages": [*TOOL_TURNS[:2], TOOL_TURNS[2] | {"content": [image]}]})
+    *_, result = ChatFormat(Vocabulary(smol_tokenizer())).arguments(request)["conversation"]
+    assert result["content"] == [
+        {"type": "text", "text": "Tool result: "},
+        {"type": "image", "detail": "low"},
+    ]

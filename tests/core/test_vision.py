@@ -2,20 +2,27 @@
 
 import base64
 import io
+import json
 
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers.utils import is_torchvision_available
 
 from emberline.backends.builtin import BuiltinBackend
 from emberline.model.loading import load_model
 from emberline.model.pretrained import images
 from emberline.model.pretrained.hooked import PACKED_WRAPPERS
+from emberline.model.pretrained.vision import ImageReader
+from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.events import Priority
 from emberline.settings import Settings
+from emberline.text.prompt import ChatFormat
+from emberline.text.vocabulary import Vocabulary
 from tests.support.models import TINY, Driver, save_tiny, stock_greedy
+from tests.support.scripted import smol_tokenizer
 from tests.support.serving import client_for, serving, settings_for, user
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -116,7 +123,7 @@ def test_smolvlm_answers_about_a_picture_as_transformers_does(tmp_path):
 
 
 def save_mistral3(folder):
-    from transformers import AutoTokenizer, PixtralImageProcessor, PixtralProcessor
+    from transformers import PixtralImageProcessor, PixtralProcessor
 
     config = WRAPPERS["mistral3"] | {"image_token_index": 49152}
     config["text_config"] = config["text_config"] | {"vocab_size": 49155}
@@ -136,6 +143,39 @@ def save_mistral3(folder):
 def test_mistral3_answers_about_a_picture_as_transformers_does(tmp_path):
     pytest.importorskip("torchvision")
     assert ask_and_compare(tmp_path, save_mistral3(tmp_path), 8)
+
+
+def prompt_for(source, tokenizer, **image):
+    reader = ImageReader(source, tokenizer, Settings())
+    request = ChatRequest.parse({"messages": user([{"type": "image_url", "image_url": image}])})
+    return reader(ChatFormat(Vocabulary(tokenizer)).arguments(request), [image["url"]])
+
+
+@pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")
+def test_a_processor_that_needs_torchvision_says_so(tmp_path):
+    config = {"processor_class": "PixtralProcessor", "image_processor_type": "PixtralImageProcessor"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    smol_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(InvalidRequest, match="it needs torchvision"):
+        prompt_for(tmp_path, smol_tokenizer(), url=data_url(picture()))
+
+
+@pytest.mark.parametrize(
+    ("detail", "size"), [("low", (512, 256)), ("high", (2000, 1000)), (None, (2000, 1000))]
+)
+def test_low_detail_shrinks_a_picture(monkeypatch, detail, size):
+    class Processor:
+        def apply_chat_template(self, conversation, **options):
+            return {"input_ids": torch.ones(1, 1), "size": conversation[0]["content"][0]["image"].size}
+
+    monkeypatch.setattr(ImageReader, "_processor", Processor())
+    _, inputs = prompt_for("", smol_tokenizer(), url=data_url(picture(size=(2000, 1000))), detail=detail)
+    assert inputs["size"] == size
+
+
+def test_sixteen_bits_of_grey_stay_grey():
+    [image] = images.read_images([data_url(Image.new("I;16", (2, 2), 257 * 100))])
+    assert image.getpixel((0, 0)) == (100, 100, 100)
 
 
 @pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF"])

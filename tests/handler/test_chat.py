@@ -11,8 +11,8 @@ import openai
 import pytest
 
 from tests.support.processes import SMOL, eventually
-from tests.support.scripted import END, OTHER_END, emoji_bytes, one_token, smol_tokenizer
-from tests.support.serving import client_for, error_of, joined, user
+from tests.support.scripted import END, OTHER_END, emoji_bytes, one_token, scripted_backend, smol_tokenizer
+from tests.support.serving import client_for, error_of, joined, serving, settings_for, user
 
 HI = user("Hi")
 
@@ -114,7 +114,7 @@ def test_an_absent_field_takes_the_servers_setting_then_the_models(chat, runner)
 
 def test_developer_messages_and_text_parts_reach_the_prompt(chat, runner):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    chat(messages=[{"role": role, "content": parts} for role in ("developer", "user", "assistant", "user")])
+    chat(messages=[{"role": role, "content": parts} for role in ("developer", "user", "assistant", "tool")])
     prompt = smol_tokenizer().decode(runner.prompt)
     assert prompt.startswith("<|im_start|>system\none\ntwo<|im_end|>")
     assert prompt.count("one\ntwo") == 4
@@ -178,6 +178,10 @@ def test_a_reply_runs_until_the_context_is_full(chat, runner, max_tokens):
         ({"chat_template_kwargs": {"sanitize_control_tokens": False}}, "chat_template_kwargs"),
         ({"audio": {"voice": "alloy"}}, "audio"),
         ({"web_search_options": {}}, "web_search_options"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"verbosity": "low"}, "verbosity"),
+        ({"min_tokens": 3}, "min_tokens"),
+        ({"chat_template_kwargs": {"a": json.loads("[" * 300 + "]" * 300)}}, "chat_template_kwargs"),
     ],
 )
 def test_a_bad_or_unsupported_field_is_refused_by_name(url, fields, param):
@@ -187,8 +191,8 @@ def test_a_bad_or_unsupported_field_is_refused_by_name(url, fields, param):
 
 
 def test_bookkeeping_unknown_and_idle_fields_are_ignored(url, runner):
-    fields = {"user": "u", "store": True, "metadata": {"a": "b"}, "novel": 1, "tools": [], "logprobs": False}
-    assert post(url, **fields).is_success
+    fields = {"user": "u", "store": True, "metadata": {"a": "b"}, "service_tier": "flex", "novel": 1}
+    assert post(url, **fields, tools=[], logprobs=False, verbosity="medium").is_success
 
 
 @pytest.mark.parametrize(
@@ -232,3 +236,16 @@ def test_models_are_listed_and_others_are_not_found(url):
     assert client.models.retrieve(SMOL).id == SMOL
     error = error_of(post(url, model="gpt-5"), 404)
     assert (error["code"], SMOL in error["message"]) == ("model_not_found", True)
+
+
+def test_settings_cap_every_reply_and_a_star_takes_any_name(tmp_path, runner):
+    settings = settings_for(store=str(tmp_path), max_output_tokens=2, model_aliases="*")
+    runner.say(*"abcd")
+    with serving(settings, scripted_backend(settings, runner)) as url:
+        limits = [{}, {"max_tokens": 3}, {"max_completion_tokens": 3}, {"max_tokens": 1}]
+        replies = [post(url, model="gpt-5", **limit).json() for limit in limits]
+    assert [reply["choices"][0]["message"]["content"] for reply in replies] == ["ab", "ab", "ab", "a"]
+    assert {(reply["model"], reply["choices"][0]["finish_reason"]) for reply in replies} == {
+        ("gpt-5", "length")
+    }
+    assert (runner.sequences[0].sampling.temperature, runner.sequences[0].sampling.top_p) == (1, 1)

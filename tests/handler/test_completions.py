@@ -1,11 +1,14 @@
 """/v1/completions and the plain dialect, with a scripted runner."""
 
 import json
+import re
+from dataclasses import replace
 
 import httpx2
 import pytest
 
 from emberline.engine.sequence import Draw
+from tests.core.test_text import sentencepiece
 from tests.support.batches import jsonl, rows, wait
 from tests.support.processes import SMOL, serve_process
 from tests.support.scripted import (
@@ -22,6 +25,12 @@ from tests.support.serving import client_for, error_of, joined, serving, setting
 @pytest.fixture
 def complete(client):
     return lambda **fields: client.completions.create(**{"model": SMOL, "prompt": "Good"} | fields)
+
+
+@pytest.fixture(scope="module")
+def relay(url, tmp_path_factory):
+    with serving(settings_for(upstream_url=url, store=str(tmp_path_factory.mktemp("relay"))), None) as relay:
+        yield relay
 
 
 def post(url, path="/v1/completions", **fields):
@@ -78,6 +87,25 @@ def test_the_end_token_has_an_entry_and_tokens_that_decode_alike_keep_the_higher
     monkeypatch.setattr(runner, "run", lambda chunks: [draw])
     logprobs = post(url, prompt="a", logprobs=2).json()["choices"][0]["logprobs"]
     assert logprobs["top_logprobs"] == [{"\ufffd": -1.0, "<|im_end|>": -9999}]
+
+
+def test_text_gets_one_bos_and_ids_none_and_offsets_point_into_the_echo(tmp_path):
+    tokenizer, runner, settings = sentencepiece(), ScriptedRunner(), settings_for(store=str(tmp_path))
+    runner.say(day := tokenizer.convert_tokens_to_ids("▁day"))
+
+    def score_prompt(chunks):
+        if (sequence := chunks[0].sequence).prompt_scores == []:
+            sequence.prompt_scores += [Draw(token, -1.0) for token in sequence.tokens[1:]]
+
+    runner.on_step = score_prompt
+    with serving(settings, scripted_backend(settings, runner, tokenizer=tokenizer)) as url:
+        [choice] = post(url, prompt="ab", echo=True, logprobs=0, max_tokens=1).json()["choices"]
+        assert post(url, "/inference", prompt="<s>a").is_success
+        assert post(url, "/v1/responses", input="a").is_success
+        assert post(url, prompt=[day]).is_success
+    assert (choice["text"], choice["logprobs"]["tokens"]) == ("ab day", ["<s>", " ", "a", "b", " day"])
+    assert choice["logprobs"]["text_offset"] == [0, 0, 0, 1, 2]
+    assert [each.tokens.count(tokenizer.bos_token_id) for each in runner.sequences] == [1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -193,3 +221,37 @@ def test_a_base_model_chats_in_a_transcript_and_stops_before_the_users_next_turn
         create = client_for(url).chat.completions.create
         chunks = list(create(model="gpt2", messages=turns[:-1], temperature=0, max_tokens=20, stream=True))
     assert joined(chunks) == (" Hello", "stop")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (
+            "/v1/completions",
+            {"prompt": [[5], [6, 7]], "n": 2, "echo": True, "logit_bias": {"9": 1}, "top_k": 2},
+        ),
+        ("/v1/completions", {"prompt": "a", "guided_choice": ["ab"], "logprobs": 0}),
+        ("/chat/completions", {"messages": user("Hi"), "functions": [{"name": "f"}], "min_p": 0.5}),
+        ("/v1/responses", {"input": "Hi", "tools": [{"type": "function", "name": "f"}], "top_logprobs": 1}),
+        (
+            "/v1/responses",
+            {"input": "Hi", "text": {"format": {"type": "json_schema", "schema": {"not": {}}}}},
+        ),
+        ("/v1/embeddings", {"input": ["a"], "dimensions": 2}),
+        ("/inference", {"prompt": "a", "parameters": {"max_tokens": 1}}),
+        ("/inference_stream", {"prompt": "a"}),
+    ],
+)
+def test_a_relay_changes_neither_request_nor_reply(url, relay, runner, path, body):
+    def outcome(server):
+        runner.reset()
+        runner.say("a", "b")
+        response = post(server, path, **body)
+        asked = [(each.tokens, replace(each.sampling, seed=0), bool(each.guide)) for each in runner.sequences]
+        return (
+            asked,
+            response.status_code,
+            re.sub(r'"(id|created\w*|cached_tokens)":[^,}]+', "", response.text),
+        )
+
+    assert outcome(relay) == outcome(url)

@@ -1,5 +1,6 @@
 """/v1/embeddings, on MiniLM."""
 
+import base64
 import math
 
 import httpx2
@@ -36,6 +37,13 @@ def test_like_texts_lie_close_in_either_encoding_and_in_any_company(embed):
     assert np.linalg.norm(vectors, axis=1) == pytest.approx(1)
     for text, vector in zip(TEXTS, vectors, strict=True):
         assert embed(text, encoding_format="float")[0] == pytest.approx(vector, abs=1e-5)
+
+
+def test_base64_holds_the_bytes_of_float32(url, embed):
+    reply = httpx2.post(f"{url}/v1/embeddings", json={"input": "hello", "encoding_format": "base64"}).json()
+    vector = np.frombuffer(base64.b64decode(reply["data"][0]["embedding"]), "<f4")
+    assert vector == pytest.approx(embed("hello", encoding_format="float")[0], abs=1e-6)
+    assert reply["usage"] == {"prompt_tokens": 3, "total_tokens": 3}
 
 
 def test_token_ids_and_dimensions(embed):

@@ -76,6 +76,18 @@ def test_bias_and_penalties_reach_the_sampler(chat):
     assert len(set(eager.split())) < len(set(wary.split()))
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"seed": -(10**30), "top_k": 10**30, "no_repeat_ngram_size": 10**30},
+        {"temperature": 1e-40, "repetition_penalty": 0.01},
+        {"temperature": 1e-4, "top_p": 0, "min_p": 1, "typical_p": 1e-60, "repetition_penalty": 100},
+    ],
+)
+def test_values_at_the_ends_of_their_ranges_are_served(chat, fields):
+    assert chat(extra_body=fields, max_tokens=2).usage.completion_tokens == 2
+
+
 def test_logprobs_are_finite_and_spell_the_reply_whole_and_streamed(chat):
     fields = {"logprobs": True, "top_logprobs": 3, "extra_body": {"top_k": 1}}
     [choice] = chat(**fields).choices
@@ -139,6 +151,9 @@ def test_every_reply_validates_against_a_nested_schema(chat, count):
     [
         ({"structured_outputs": {"choice": ["yes", 'a "b" \\ é']}}, r'yes|a "b" \\ é'),
         ({"guided_choice": ["only"]}, "only"),
+        ({"guided_choice": ["a\x7f\u2028\n😀", "<|im_end|>"]}, r"a\x7f\u2028\n😀|<\|im_end\|>"),
+        ({"guided_regex": "^(a|b) c$"}, "[ab] c"),
+        ({"guided_regex": "a{9}", "no_repeat_ngram_size": 1, "typical_p": 0.5}, "a{9}"),
         ({"guided_regex": r"\d{2}/[a-c]{3}"}, r"\d{2}/[a-c]{3}"),
     ],
 )

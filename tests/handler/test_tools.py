@@ -1,20 +1,19 @@
-"""Tool calls, thinking and Responses on the wire, with a scripted runner."""
+"""Tool calls and thinking on the wire, with a scripted runner."""
 
 import json
 from contextlib import contextmanager
 
-import httpx2
 import openai
 import pytest
 from transformers import AutoTokenizer
 
+from tests.core.test_markup import GEMMA, IN_GEMMA
 from tests.support.processes import SMOL
-from tests.support.scripted import ScriptedRunner, scripted_backend, smol_tokenizer
-from tests.support.serving import client_for, error_of, joined, serving, settings_for, user
+from tests.support.scripted import END, ScriptedRunner, one_token, scripted_backend, smol_tokenizer
+from tests.support.serving import client_for, joined, serving, settings_for, user
 
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 TOOLS = [{"type": "function", "function": WEATHER}]
-FLAT_TOOLS = [{"type": "function", **WEATHER}]
 TURNS = (
     "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ m.tool_calls }}{% endfor %}"
 )
@@ -29,10 +28,10 @@ def cities(message):
 
 
 @contextmanager
-def model_with(folder, template, special_tokens):
+def model_with(folder, template, special_tokens, response_template=None):
     tokenizer, runner = AutoTokenizer.from_pretrained(SMOL), ScriptedRunner()
     tokenizer.add_tokens(special_tokens, special_tokens=True)
-    tokenizer.chat_template = template
+    tokenizer.chat_template, tokenizer.response_template = template, response_template
     settings = settings_for(store=str(folder))
     with serving(
         settings, scripted_backend(settings, runner, tokenizer=tokenizer, vocabulary_size=len(tokenizer))
@@ -130,58 +129,95 @@ def test_a_schema_that_is_being_compiled_holds_up_no_other_request(chat, runner,
     assert [reply.choices[0].message.content for reply in replies] == ["a", "a"]
 
 
-def test_a_response_and_its_events(client, runner):
-    runner.write(f"Let me see.{call_for('Oslo')}")
-    request = {"model": SMOL, "input": "Hi", "instructions": "Be brief.", "tools": FLAT_TOOLS}
-    whole, events = client.responses.create(**request), list(client.responses.create(**request, stream=True))
-    assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert list(dict.fromkeys(event.type.removeprefix("response.") for event in events)) == [
-        *("created", "in_progress", "output_item.added", "content_part.added", "output_text.delta"),
-        *("output_text.done", "content_part.done", "output_item.done"),
-        *("function_call_arguments.delta", "function_call_arguments.done", "completed"),
-    ]
-    with client.responses.stream(**request) as stream:
-        helped = stream.get_final_response()
-    for response in (whole, events[-1].response, helped):
-        assert (response.output_text, response.output[1].arguments) == ("Let me see.", '{"city": "Oslo"}')
-        assert response.usage.output_tokens == len(runner.script) + 1
-        assert response.usage.input_tokens_details.cache_write_tokens == 0
+def test_a_checkpoints_own_response_template_is_followed(tmp_path):
+    markers = ["<|turn>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+    with model_with(tmp_path, TURNS + "<|turn>model<|channel>", markers, GEMMA) as (
+        client,
+        runner,
+        tokenizer,
+    ):
+        runner.write(f"Hm<channel|>Wait.{IN_GEMMA}", tokenizer)
+        [choice] = client.chat.completions.create(model=SMOL, messages=user("Hi"), tools=TOOLS).choices
+    assert (choice.message.reasoning_content, choice.message.content) == ("Hm", "Wait.")
+    assert (cities(choice.message), choice.finish_reason) == (["Oslo"], "tool_calls")
 
 
-def test_a_responses_own_output_and_a_tools_result_reach_the_next_prompt(client, runner):
-    runner.write(f"Let me see.{call_for('Oslo')}")
-    output = client.responses.create(model=SMOL, input="Hi", tools=FLAT_TOOLS).output
-    result = {"type": "function_call_output", "call_id": output[1].call_id, "output": "Sleet"}
-    asked = {"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]}
-    cut = client.responses.create(model=SMOL, input=[asked, *output, result], max_output_tokens=2)
-    prompt = smol_tokenizer().decode(runner.prompt)
-    assert (
-        prompt.index("Weather?") < prompt.index("Let me see.") < prompt.index("Oslo") < prompt.index("Sleet")
+def test_a_templates_refusal_comes_before_any_stream(tmp_path):
+    template = (
+        "{% if messages[1] and messages[0].role == messages[1].role %}{{ raise_exception('must alternate') }}"
+        "{% endif %}{{ messages[0].content }}{{ 1 / parts if parts is defined }}"
     )
-    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    with model_with(tmp_path, template, []) as (client, _, _):
+        create = client.chat.completions.create
+        with pytest.raises(openai.BadRequestError, match="must alternate"):
+            create(model=SMOL, messages=user("Hi") * 2, stream=True)
+        with pytest.raises(openai.BadRequestError, match="division by zero"):
+            create(model=SMOL, messages=user("Hi"), extra_body={"chat_template_kwargs": {"parts": 0}})
 
 
-def test_a_failure_in_mid_response_reaches_the_client(client, runner):
-    runner.say(*"abc")
-    runner.on_step = lambda chunks: 1 / (2 - chunks[0].sequence.output_length)
-    with pytest.raises(openai.APIError, match="division by zero"):
-        list(client.responses.create(model=SMOL, input="Hi", stream=True))
+def watch_masks(runner):
+    """For each step, whether a token was allowed."""
+    masks = []
+    runner.on_step = lambda chunks: masks.append(chunks[0].sequence.guide.allowed())
+    return lambda token: [mask is None or bool(mask[token // 8] >> token % 8 & 1) for mask in masks]
+
+
+def test_a_structured_reply_cannot_end_in_its_thought(tmp_path):
+    with model_with(tmp_path, TURNS + "<think>", ["<think>", "</think>"]) as (client, runner, tokenizer):
+        runner.write("So</think>yes", tokenizer)
+        allowed = watch_masks(runner)
+        client.chat.completions.create(model=SMOL, messages=user("Hi"), extra_body={"guided_choice": ["yes"]})
+    assert allowed(END) == [False, False, False, True]
+    assert allowed(one_token("no")) == [True, True, False, False]
+
+
+def test_a_structured_reply_is_no_thought_where_no_one_token_would_end_it(tmp_path):
+    with model_with(tmp_path, TURNS + "<think>", []) as (client, runner, _):
+        runner.say("yes")
+        choices = {"guided_choice": ["yes"]}
+        [choice] = client.chat.completions.create(model=SMOL, messages=user("Hi"), extra_body=choices).choices
+    assert choice.message.content == "yes"
 
 
 @pytest.mark.parametrize(
-    ("fields", "param"),
+    ("template", "special_tokens", "call", "held"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
-        ({"input": []}, "input"),
-        ({"input": 7}, "input"),
-        ({"text": {"format": {"type": "xml"}}}, "text.format"),
-        ({"temperature": 9}, "temperature"),
+        ("<tool_call>", ["<tool_call>", "</tool_call>"], call_for("Oslo"), ' {"city": "Oslo"}}'),
+        (
+            "[TOOL_CALLS][ARGS]",
+            ["[TOOL_CALLS]", "[ARGS]"],
+            '[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}',
+            '{"city": "Oslo"}',
+        ),
     ],
 )
-def test_what_a_stateless_response_cannot_do_is_refused_by_name(url, fields, param):
-    error = error_of(httpx2.post(f"{url}/v1/responses", json={"input": "Hi"} | fields), 400)
-    assert (error["param"], param in error["message"]) == (param, True)
+def test_a_strict_tools_arguments_are_held_to_its_schema_and_all_else_is_free(
+    tmp_path, template, special_tokens, call, held
+):
+    strict = WEATHER | {"strict": True, "parameters": WEATHER["parameters"] | {"additionalProperties": False}}
+    with model_with(tmp_path, TURNS + template, special_tokens) as (client, runner, tokenizer):
+        runner.write(f"Let me see.{call}{call}", tokenizer)
+        allowed = watch_masks(runner)
+        tools = [{"type": "function", "function": strict}]
+        [choice] = client.chat.completions.create(model=SMOL, messages=user("Hi"), tools=tools).choices
+    assert (choice.message.content, cities(choice.message)) == ("Let me see.", ["Oslo", "Oslo"])
+    guided = [
+        token for token, may_end in zip([*runner.script, END], allowed(END), strict=True) if not may_end
+    ]
+    assert tokenizer.decode(guided) == held * 2
+
+
+def test_a_strict_tool_whose_schema_cannot_be_enforced_is_a_400(chat):
+    function = {"name": "f", "parameters": {"$ref": "#/nowhere"}}
+    chat(tools=[{"type": "function", "function": function}])
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced") as refusal:
+        chat(tools=[{"type": "function", "function": function | {"strict": True}}])
+    assert refusal.value.param == "tools"
+
+
+def test_a_reply_may_be_a_call_or_keep_to_its_format(chat, runner):
+    fields = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    runner.write('{"name": "weather", "arguments": {"city": "Oslo"}}')
+    assert cities(chat(**fields).choices[0].message) == ["Oslo"]
+    runner.write('{"name": "Ada"}')
+    assert chat(**fields).choices[0].message.content == '{"name": "Ada"}'

@@ -1,6 +1,7 @@
 """One choice's deltas: the echo, and then each token's text and scores."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from emberline.backends.answers.prompts import Prompt
@@ -46,9 +47,19 @@ class Choice:
         tokens, text = self._prompt.tokens, self._prompt.echo
         echo = Delta(self._index, self._vocabulary.decode(tokens, set(tokens)) if text is None else text)
         if (draws := self._first.prompt_scores) is not None:
-            echo.scores = [Scored(*self._vocabulary.spell(tokens[0]), None), *map(self._scored, draws)]
+            scores = [Scored(*self._vocabulary.spell(tokens[0]), None), *map(self._scored, draws)]
+            echo.scores = list(_aligned(scores, echo.text.encode()))
         return echo
 
     def _scored(self, draw: Draw, is_end: bool = False) -> Scored:
         top = tuple(self._scored(Draw(*rank)) for rank in draw.top)
         return Scored(*self._vocabulary.spell(draw.token), max(draw.logprob, _LOWEST_LOGPROB), top, is_end)
+
+
+def _aligned(scores: list[Scored], text: bytes) -> Iterator[Scored]:
+    """Offsets count bytes of the text, which holds no BOS or first space that the tokenizer put in."""
+    spelled = b"".join(score.utf8 for score in scores)
+    surplus = len(spelled) - len(text) if spelled.endswith(text) else 0
+    for score in scores:
+        yield replace(score, utf8=score.utf8[surplus:]) if surplus > 0 else score
+        surplus -= len(score.utf8)

@@ -10,7 +10,6 @@ from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.generation import GenerationRequest
 from emberline.protocol.request import unsupported
-from emberline.protocol.structure import Function
 from emberline.settings import Settings
 from emberline.text.markup import Markup
 from emberline.text.prompt import ChatFormat, refusals
@@ -18,7 +17,7 @@ from emberline.text.turns import role_of
 from emberline.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from emberline.text.grammar import Grammars, Guide
+    from emberline.text.grammar import Grammars, Guide, StrictCalls
 
 
 @dataclass
@@ -27,7 +26,7 @@ class Prompt:
     stops: list[str]
     echo: str | None = None  # text that each choice starts with; None: the tokens', or nothing
     images: Mapping[str, Any] | None = None
-    guide: "Guide | None" = None
+    guide: "Guide | StrictCalls | None" = None
     markup: Markup = field(default_factory=Markup)
     markers: set[int] = field(default_factory=set)
 
@@ -38,7 +37,7 @@ class Prompter:
         self._model = model
         self._role = settings.response_role
         self._format = ChatFormat(self.vocabulary, settings.chat_template)
-        self._grammars: Grammars | None = None
+        self._built: Grammars | None = None
         self._building = threading.Lock()
 
     def role(self, request: ChatRequest) -> str:
@@ -47,16 +46,13 @@ class Prompter:
     def for_chat(self, request: ChatRequest) -> list[Prompt]:
         tokens, images = self._encode(request)
         markup, last = self._format.markup(request, tokens), request.messages[-1]
-        guide = None
-        if request.is_guided:
-            after = self.vocabulary.added.get(markup.thinking_until or "")
-            guide = self._guide(request, request.callable, request.must_call, request.one_call, after)
-        stops = [] if guide else [*request.stop, *self._format.stops]
+        guide = self._chat_guide(request, markup)
+        stops = [] if request.is_guided else [*request.stop, *self._format.stops]
         echo = last.text if request.echo and role_of(last) == self.role(request) else ""
         return [Prompt(tokens, stops, echo, images, guide, markup, self._format.markers(markup))]
 
     def for_completion(self, request: CompletionRequest) -> list[Prompt]:
-        guide = self._guide(request, []) if request.structure else None
+        guide = self._guide(request) if request.structure else None
         prompts = []
         for prompt in request.prompt:
             if not isinstance(prompt, str):
@@ -77,27 +73,31 @@ class Prompter:
         with refusals():
             return self._model.read_images(self._format.arguments(request), urls)
 
-    def _guide(
-        self,
-        request: GenerationRequest,
-        functions: list[Function],
-        must_call: bool = False,
-        one_call: bool = False,
-        after: int | None = None,
-    ) -> "Guide":
-        from emberline.text.grammar import Grammars, write_grammar
+    def _chat_guide(self, request: ChatRequest, markup: Markup) -> "Guide | StrictCalls | None":
+        if request.is_guided:
+            return self._guide(request, self.vocabulary.added.get(markup.thinking_until or ""))
+        if strict := [function for function in request.callable if function.strict]:
+            return self._grammars("tools").compile_strict(strict, in_json=self._format.calls_are_json)
+        return None
+
+    def _guide(self, request: GenerationRequest, after: int | None = None) -> "Guide":
+        from emberline.text.grammar import write_grammar
+
+        param = "structured_outputs" if request.structured_outputs else "response_format"
+        if not isinstance(request, ChatRequest):
+            lark = write_grammar(request.structure, [], one_call=True)
+        elif request.must_call:
+            lark, param = write_grammar(None, request.callable, one_call=request.one_call), "tools"
+        else:
+            lark = write_grammar(request.structure, request.callable, one_call=request.one_call)
+        return self._grammars(param).compile(lark, param, after)
+
+    def _grammars(self, param: str) -> "Grammars":
+        from emberline.text.grammar import Grammars
 
         with self._building:
             model = self._model
-            self._grammars = self._grammars or Grammars(
-                self.vocabulary, model.vocabulary_size, model.end_tokens
+            self._built = self._built or Grammars(
+                self.vocabulary, model.vocabulary_size, model.end_tokens, param
             )
-        lark = write_grammar(None if must_call else request.structure, functions, one_call=one_call)
-        param = (
-            "tools"
-            if must_call
-            else "structured_outputs"
-            if request.structured_outputs
-            else "response_format"
-        )
-        return self._grammars.compile(lark, param, after)
+            return self._built

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from tokenizers import normalizers
 from transformers import AutoModel
 from transformers.utils.hub import cached_file
 
@@ -83,13 +84,16 @@ def load_embedder(
     dtype: torch.dtype,
 ) -> LoadedModel:
     model = AutoModel.from_pretrained(source, dtype=dtype, trust_remote_code=settings.trust_remote_code)
-    stages = [
-        _stage(source, kind, folder) for kind, folder in modules if kind not in ("Transformer", "Normalize")
-    ]
+    stages = [_stage(source, kind, folder) for kind, folder in modules if kind != "Transformer"]
     runner = EmbeddingRunner(model.to(device).eval(), stages)
     native = min(shape.context_length(model.config), tokenizer.model_max_length)
-    trained = (_read_json(source, "sentence_bert_config.json") or {}).get("max_seq_length") or native
-    context_length = min(settings.context_length or trained, native)
+    reading = _read_json(source, "sentence_bert_config.json") or {}
+    context_length = min(settings.context_length or reading.get("max_seq_length") or native, native)
+    if reading.get("do_lower_case"):
+        backend = tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        )
     options = _read_json(source, "config_sentence_transformers.json") or {}
     embedding = Embedding(
         size=len(runner.embed([[0]])[0]),
@@ -104,11 +108,13 @@ def load_embedder(
 
 
 def _stage(source: str | Path, kind: str, folder: str) -> Stage:
+    if kind == "Normalize":
+        return lambda vector: torch.nn.functional.normalize(vector, dim=0)
     config = _read_json(source, f"{folder}/config.json") or {}
     if kind == "Pooling" and config.get("include_prompt", True) and (poolings := _poolings(config)):
         return lambda states: torch.cat([pooling(states) for pooling in poolings])
     activation = _ACTIVATIONS.get(config.get("activation_function", "").rpartition(".")[2])
-    if kind == "Dense" and activation:
+    if kind == "Dense" and activation and not config.get("use_residual"):
         tensors = load_file(str(cached_file(source, f"{folder}/model.safetensors")))
         weight, bias = tensors["linear.weight"].float(), tensors.get("linear.bias", torch.zeros(1)).float()
         return lambda vector: activation(weight @ vector + bias)

@@ -37,6 +37,8 @@ def _open(url: str) -> Image.Image:
 
 def _upright_on_white(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
+    if image.mode == "I;16":  # converting would clip it to white
+        image = image.point(lambda grey: grey / 257)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

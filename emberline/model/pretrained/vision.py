@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from transformers import AutoProcessor, ProcessorMixin
 
 from emberline.engine.runner import Chunk, Runner
@@ -13,6 +14,8 @@ from emberline.engine.sequence import Draw, Sequence
 from emberline.model.pretrained.images import read_images
 from emberline.protocol.request import unsupported
 from emberline.settings import Settings
+
+_LOW_DETAIL = (512, 512)
 
 
 class ImageReader:
@@ -42,7 +45,7 @@ class ImageReader:
         try:
             return AutoProcessor.from_pretrained(self._source, trust_remote_code=self._trust)
         except (ImportError, OSError, ValueError) as error:
-            cause = "install emberline[vision]" if "torchvision" in str(error).lower() else str(error)[:200]
+            cause = "it needs torchvision" if "torchvision" in str(error).lower() else str(error)[:200]
             raise unsupported(
                 "messages", f"holds an image, but the image processor cannot load: {cause}"
             ) from error
@@ -51,7 +54,13 @@ class ImageReader:
 def _parts(content: Any, images: Any) -> list[dict[str, Any]]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
-    return [part | {"image": next(images)} if part["type"] == "image" else part for part in content]
+    return [_shown(next(images), part["detail"]) if part["type"] == "image" else part for part in content]
+
+
+def _shown(image: Image.Image, detail: str | None) -> dict[str, Any]:
+    if detail == "low":
+        image.thumbnail(_LOW_DETAIL)
+    return {"type": "image", "image": image}
 
 
 class SplitRunner:
