@@ -50,7 +50,7 @@ def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Pa
         with exclusive(home, identity):
             batch = _see_through(client, resume_or_start(client, staged, home, identity))
         if batch.has_ended and not batch.errors:
-            output.write_beside_input(out, staged, client, batch)
+            output.write_beside_input(out, staged, client, batch, recipe.reply_fields)
             _tell(f"Wrote {out}")
             if batch.request_counts.failed:
                 _tell(f"To run the failed lines again: emberline batch retry {batch.id} --out FILE")
@@ -75,13 +75,13 @@ def listing(settings: Settings, url: str | None, limit: int) -> int:
     return SUCCESS
 
 
-def results(settings: Settings, url: str | None, batch_id: str, out: Path | None) -> int:
+def results(settings: Settings, url: str | None, batch_id: str, out: Path | None, fields: list[str]) -> int:
     if out:
         _check_output(out)
     client = _connect(settings, url)
     batch = client.get(batch_id)
     _tell(summary(batch))
-    return _hand_over(client, batch, out)
+    return _hand_over(client, batch, out, fields)
 
 
 def cancel(settings: Settings, url: str | None, batch_id: str) -> int:
@@ -89,7 +89,7 @@ def cancel(settings: Settings, url: str | None, batch_id: str) -> int:
     return SUCCESS
 
 
-def retry(settings: Settings, url: str | None, batch_id: str, out: Path | None) -> int:
+def retry(settings: Settings, url: str | None, batch_id: str, out: Path | None, fields: list[str]) -> int:
     if out is None:
         return _hand_in(settings, url, _connect(settings, url).retry(batch_id, uuid.uuid4().hex))
     _check_output(out)
@@ -97,7 +97,7 @@ def retry(settings: Settings, url: str | None, batch_id: str, out: Path | None) 
     with exclusive(_home(settings), identity), TemporaryDirectory() as scratch:
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
         batch = _see_through(client, client.retry(batch_id, identity))
-        return _hand_over(client, batch, out) if batch.has_ended else _interrupted()
+        return _hand_over(client, batch, out, fields) if batch.has_ended else _interrupted()
 
 
 def _home(settings: Settings) -> Path:
@@ -140,12 +140,12 @@ def _see_through(client: Client, batch: Batch) -> Batch:
     return batch
 
 
-def _hand_over(client: Client, batch: Batch, out: Path | None) -> int:
+def _hand_over(client: Client, batch: Batch, out: Path | None, fields: list[str]) -> int:
     if batch.errors:
         return REFUSED
     rows = output.finished_rows(client, batch)
     if out:
-        output.write_results(out, rows)
+        output.write_results(out, rows, fields)
     else:
         sys.stdout.buffer.writelines(map(dump_line, rows))
     return _exit_code(batch)

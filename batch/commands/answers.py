@@ -1,7 +1,10 @@
-"""A result row as three cells of a table, whichever endpoint answered."""
+"""A result row as cells of a table, whichever endpoint answered."""
 
 import json
 from typing import Any, NamedTuple
+
+from batch.formats.jsonl import parse_object
+from batch.formats.rows import Row
 
 Json = dict[str, Any]
 
@@ -10,6 +13,11 @@ class Answer(NamedTuple):
     response: str | None = None
     finish_reason: str | None = None
     error: str | None = None
+
+    def cells(self, fields: list[str]) -> list[Any]:
+        """Its own, and these fields of the response, which are empty unless that is a whole JSON object."""
+        parsed = parse_object(self.response, line=1) if fields and self.response else None
+        return [*self, *(parsed.fields.get(name) if isinstance(parsed, Row) else None for name in fields)]
 
 
 def answer_of(result: Json) -> Answer:
@@ -20,6 +28,8 @@ def answer_of(result: Json) -> Answer:
         return Answer(
             _cell([_said(choice) for choice in body["choices"]]), body["choices"][0]["finish_reason"]
         )
+    if "result" in body:
+        return Answer(body["result"])
     if "output" in body:
         reason = (body.get("incomplete_details") or {}).get("reason") or body["status"]
         return Answer(_cell([_output(body["output"])]), reason)
@@ -28,7 +38,7 @@ def answer_of(result: Json) -> Answer:
 
 def _said(choice: Json) -> Any:
     if message := choice.get("message"):
-        return message.get("tool_calls") or message["content"]
+        return message.get("tool_calls") or message.get("function_call") or message["content"]
     return choice["text"]
 
 

@@ -1,14 +1,18 @@
 """The arguments of `emberline batch`."""
 
+import csv
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from pydantic import ValidationError
 
 from batch import ids
 from batch.commands import actions
 from batch.formats.prompts import Recipe
 from emberline.flags import with_settings
+from emberline.protocol.errors import explain
 from emberline.settings import Settings
 
 app = typer.Typer(help="Run and manage batches.", no_args_is_help=True)
@@ -24,6 +28,37 @@ def _batch_id(text: str) -> str:
     return text
 
 
+def _recipe(schema: Path | None, choices: str | None = None, **options: Any) -> Recipe:
+    try:
+        return Recipe(json_schema=_read_schema(schema), choices=_split(choices), **options)
+    except ValidationError as error:
+        raise typer.BadParameter(explain(error.errors())[1], param_hint="--schema or --choices") from None
+
+
+def _read_schema(path: Path | None) -> dict[str, Any] | None:
+    if path is None:
+        return None
+    try:
+        schema = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"{path} is not JSON: {error}.", param_hint="--schema") from None
+    match schema:
+        case {"json_schema": {"schema": dict()}} | {"schema": dict()}:  # as a schema, it would allow anything
+            raise typer.BadParameter("give the schema alone, with no wrapper.", param_hint="--schema")
+        case dict():
+            return schema
+    raise typer.BadParameter(f"{path} holds no JSON object.", param_hint="--schema")
+
+
+def _split(text: str | None) -> list[str] | None:
+    if text is None:
+        return None
+    choices = [cell.strip() for row in csv.reader(text.splitlines(), skipinitialspace=True) for cell in row]
+    if not (choices and all(choices)):
+        raise typer.BadParameter("a choice is empty.", param_hint="--choices")
+    return choices
+
+
 File = Annotated[
     Path, typer.Argument(exists=True, dir_okay=False, help="JSONL, JSON, CSV, TSV, xlsx, Parquet or text.")
 ]
@@ -36,6 +71,13 @@ Template = Annotated[str | None, typer.Option(help="The prompt, with {column} fo
 System = Annotated[str | None, typer.Option(help="A system message for each row.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")]
 Temperature = Annotated[float | None, typer.Option(min=0, max=2)]
+Schema = Annotated[
+    Path | None,
+    typer.Option(
+        exists=True, dir_okay=False, help="A JSON Schema of the replies. Its fields become columns."
+    ),
+]
+Choices = Annotated[str | None, typer.Option(help="The only replies allowed, with commas between them.")]
 
 
 @app.command()
@@ -48,10 +90,14 @@ def run(
     system: System = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
+    schema: Schema = None,
+    choices: Choices = None,
     url: Url = None,
 ) -> None:
     """Run a file and write its rows with their replies. After an interruption, the same command resumes."""
-    recipe = Recipe(template=template, system=system, max_tokens=max_tokens, temperature=temperature)
+    recipe = _recipe(
+        schema, choices, template=template, system=system, max_tokens=max_tokens, temperature=temperature
+    )
     raise typer.Exit(actions.run(settings, url, file, recipe, out))
 
 
@@ -64,10 +110,14 @@ def submit(
     system: System = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
+    schema: Schema = None,
+    choices: Choices = None,
     url: Url = None,
 ) -> None:
     """Start a batch and print its id."""
-    recipe = Recipe(template=template, system=system, max_tokens=max_tokens, temperature=temperature)
+    recipe = _recipe(
+        schema, choices, template=template, system=system, max_tokens=max_tokens, temperature=temperature
+    )
     raise typer.Exit(actions.submit(settings, url, file, recipe))
 
 
@@ -92,9 +142,11 @@ def listing(settings: Settings, limit: Annotated[int, typer.Option(min=1)] = 20,
 
 @app.command()
 @_managing
-def results(settings: Settings, batch_id: BatchId, out: Out = None, url: Url = None) -> None:
+def results(
+    settings: Settings, batch_id: BatchId, out: Out = None, schema: Schema = None, url: Url = None
+) -> None:
     """Print or save the lines that have finished, even while the batch runs."""
-    raise typer.Exit(actions.results(settings, url, batch_id, out))
+    raise typer.Exit(actions.results(settings, url, batch_id, out, _recipe(schema).reply_fields))
 
 
 @app.command()
@@ -106,6 +158,8 @@ def cancel(settings: Settings, batch_id: BatchId, url: Url = None) -> None:
 
 @app.command()
 @_running
-def retry(settings: Settings, batch_id: BatchId, out: Out = None, url: Url = None) -> None:
+def retry(
+    settings: Settings, batch_id: BatchId, out: Out = None, schema: Schema = None, url: Url = None
+) -> None:
     """Start a batch of only the failed lines. With --out, also see it through."""
-    raise typer.Exit(actions.retry(settings, url, batch_id, out))
+    raise typer.Exit(actions.retry(settings, url, batch_id, out, _recipe(schema).reply_fields))

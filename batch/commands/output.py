@@ -22,23 +22,30 @@ def finished_rows(client: Client, batch: Batch) -> Iterator[Json]:
     return chain(*_result_files(client, batch))  # as files, which may be too large for any other route
 
 
-def write_results(path: Path, results: Iterable[Json]) -> None:
+def write_results(path: Path, results: Iterable[Json], fields: list[str]) -> None:
     if path.suffix.lower() == ".jsonl":
         write_table(path, _RESULT_FIELDS, results)
-        return
-    columns = ["custom_id", *Answer._fields]
-    rows = (dict(zip(columns, [each["custom_id"], *answer_of(each)], strict=True)) for each in results)
-    write_table(path, columns, rows)
+    else:
+        _write_answers(
+            path, ["custom_id"], (({"custom_id": each["custom_id"]}, each) for each in results), fields
+        )
 
 
-def write_beside_input(path: Path, staged: Staged, client: Client, batch: Batch) -> None:
+def write_beside_input(path: Path, staged: Staged, client: Client, batch: Batch, fields: list[str]) -> None:
     pairs = _in_input_order(staged, *_result_files(client, batch))
     if staged.is_openai:
-        write_results(path, (result for _, result in pairs))
-        return
-    added = [_unused_name(name, staged.columns) for name in Answer._fields]
-    rows = (fields | dict(zip(added, answer_of(result), strict=True)) for fields, result in pairs)
-    write_table(path, [*staged.columns, *added], rows)
+        write_results(path, (result for _, result in pairs), fields)
+    else:
+        _write_answers(path, list(staged.columns), pairs, fields)
+
+
+def _write_answers(path: Path, own: list[str], pairs: Iterable[tuple[Json, Json]], fields: list[str]) -> None:
+    """Each row's `own` columns, then its answer, then these `fields` of the JSON in it."""
+    added: list[str] = []
+    for name in [*Answer._fields, *fields]:
+        added.append(_unused_name(name, own + added))
+    rows = (row | dict(zip(added, answer_of(result).cells(fields), strict=True)) for row, result in pairs)
+    write_table(path, own + added, rows)
 
 
 def _result_files(client: Client, batch: Batch) -> list[Iterator[Json]]:
@@ -68,4 +75,4 @@ def _unused_name(name: str, columns: Iterable[str]) -> str:
     """The user's own column of that name is kept."""
     taken = {column.casefold() for column in columns}
     candidates = chain([name], (f"{name}_{number}" for number in count(2)))
-    return next(candidate for candidate in candidates if candidate not in taken)
+    return next(candidate for candidate in candidates if candidate.casefold() not in taken)

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from pydantic import BaseModel, ConfigDict
-
 from batch.formats.columns import cell_text, column_key, find_column, list_names
 from batch.formats.jsonl import parse_object
 from batch.formats.reading import InputFile
+from batch.formats.recipe import Recipe, with_system
 from batch.formats.rows import Fault, Row
 from batch.formats.source import Source
 from batch.formats.template import BRACE_ADVICE, Template
+
+__all__ = ["Recipe", "read_requests"]
 
 # What a bare JSON row may set for its request. Its other keys, such as a label, are data.
 REQUEST_FIELDS = frozenset(
@@ -18,22 +19,11 @@ REQUEST_FIELDS = frozenset(
     add_generation_prompt best_of chat_template_kwargs echo frequency_penalty function_call functions
     ignore_eos logit_bias logprobs max_completion_tokens max_tokens min_p model n no_repeat_ngram_size
     parallel_tool_calls presence_penalty reasoning_effort repetition_penalty response_format seed stop
-    temperature tool_choice tools top_k top_logprobs top_p typical_p
+    structured_outputs temperature tool_choice tools top_k top_logprobs top_p typical_p
     """.split()  # noqa: SIM905
 )
 
 Fields = dict[str, Any]
-
-
-class Recipe(BaseModel):
-    """How rows become requests. What a row says for itself comes first."""
-
-    model_config = ConfigDict(frozen=True)
-
-    template: str | None = None
-    system: str | None = None
-    max_tokens: int | None = None
-    temperature: float | None = None
 
 
 def read_requests(
@@ -57,7 +47,10 @@ def read_requests(
             continue
         request = _request(row, number, template, file.is_json)
         if not isinstance(request, Fault):
-            yield row, Row(row.line, _with_recipe(request, recipe))
+            if refusal := recipe.objection_to(request):
+                yield Fault("invalid_value", f"Line {row.line} {refusal}.", row.line, "url")
+                return
+            yield row, Row(row.line, recipe.apply(request))
             lacking = None
         elif request.code == "invalid_messages":
             yield request
@@ -142,33 +135,7 @@ def _own_body(fields: Fields, messages: list[Any], template: Template | None) ->
     used = {find_column(fields, name) for name in template.columns} if template else set()
     own = {column_key(key): value for key, value in fields.items() if key not in used and value is not None}
     settings = {key: value for key, value in own.items() if key in REQUEST_FIELDS}
-    return {"messages": _with_system(messages, own.get("system")), **settings}
-
-
-def _with_recipe(request: Fields, recipe: Recipe) -> Fields:
-    body = request.get("body")
-    is_response = request.get("url") == "/v1/responses"
-    if not isinstance(body, dict) or not (is_response or "messages" in body or "prompt" in body):
-        return request
-    body = dict(body)
-    if isinstance(body.get("messages"), list):
-        body["messages"] = _with_system(body["messages"], recipe.system)
-    elif is_response and recipe.system and body.get("instructions") is None:
-        body["instructions"] = recipe.system
-    limits = ["max_output_tokens"] if is_response else ["max_tokens", "max_completion_tokens"]
-    if recipe.max_tokens is not None and all(body.get(name) is None for name in limits):
-        body[limits[0]] = recipe.max_tokens
-    if recipe.temperature is not None and body.get("temperature") is None:
-        body["temperature"] = recipe.temperature
-    return {**request, "body": body}
-
-
-def _with_system(messages: list[Any], system: object) -> list[Any]:
-    if not (messages and system and isinstance(system, str)):
-        return messages
-    if any(isinstance(item, dict) and item.get("role") in ("system", "developer") for item in messages):
-        return messages
-    return [{"role": "system", "content": system}, *messages]
+    return {"messages": with_system(messages, own.get("system")), **settings}
 
 
 def _ask(prompt: str) -> list[Any]:

@@ -62,6 +62,28 @@ def test_a_table_comes_back_with_its_rows_and_their_replies(remote, tmp_path):
     assert len(remote("list").stdout.splitlines()) == 1
 
 
+def test_a_schemas_fields_become_columns(remote, tmp_path):
+    replies = ['{"Id": 7, "error": "=1", "tags": ["é"]}', '{"Id": 8, "err']
+    (tmp_path / "in.jsonl").write_bytes(jsonl({"id": "a", "prompt": reply} for reply in replies))
+    (tmp_path / "s.json").write_text(json.dumps({"properties": {"Id": {}, "error": {}, "tags": {}}}))
+    assert remote("run", "in.jsonl", "--schema", "s.json", "--out", "out.csv").returncode == 0
+    header, whole, cut = read_csv(tmp_path / "out.csv")
+    assert header == ["id", "prompt", "response", "finish_reason", "error", "Id_2", "error_2", "tags"]
+    assert (whole[5:], cut[2:]) == (["7", "'=1", '["é"]'], [replies[1], "stop", "", "", "", ""])
+
+    remote("results", remote("list").stdout.split()[0], "--schema", "s.json", "--out", "out.parquet")
+    assert pyarrow.parquet.read_table(tmp_path / "out.parquet")["Id"].to_pylist() == [7, None]
+
+
+def test_a_real_model_keeps_to_the_choices(tmp_path):
+    (tmp_path / "in.txt").write_text("Tell me a story.\nWhat is a lighthouse?\n")
+    choices = ["--choices", 'good, "bad, sadly"']
+    result = emberline("batch", "run", "in.txt", *choices, "--out", "out.csv", cwd=tmp_path, model=SMOL)
+    assert result.returncode == 0, result.stderr
+    _, first, second = read_csv(tmp_path / "out.csv")
+    assert {first[1], second[1]} <= {"good", "bad, sadly"}
+
+
 def test_openai_lines_come_back_as_openai_rows_in_input_order(remote, tmp_path):
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("a", "x"), line("b", "y", n=0), line("c", "z")]))
     assert remote("run", "in.jsonl", "--out", "out.jsonl").returncode == 3
@@ -83,6 +105,8 @@ def test_openai_lines_come_back_as_openai_rows_in_input_order(remote, tmp_path):
     [
         (["--template", "{txet}", "--out", "o.csv"], "txet"),
         (["--out", "o.csv"], "template"),
+        (["--out", "o.csv", "--schema", "in.csv"], "not JSON"),
+        (["--out", "o.csv", "--choices", "a,,b"], "is empty"),
         (["--template", "{text}", "--out", "o.docx"], ".parquet"),
         (["--template", "{text}", "--out", "in.csv"], "would replace"),
         (["--template", "{text}", "--out", "o.csv", "--model", "gpt-5"], "not served"),

@@ -8,6 +8,7 @@ from batch.batches import Batches
 from batch.commands.answers import answer_of
 from batch.commands.staging import stage
 from batch.formats.prompts import Recipe
+from batch.messages import parse_message
 from batch.pipeline.results import Result
 from batch.pipeline.tally import Tally
 from emberline.protocol.chat import ChatRequest
@@ -85,6 +86,7 @@ def test_options_take_each_endpoints_own_names(tmp_path, monkeypatch, url, added
             "Hi",
             "max_output_tokens",
         ),
+        ({"result": "Good day"}, "Good day", None),
         ({"data": [{"embedding": [0.5, 1]}]}, "[0.5, 1]", None),
     ],
 )
@@ -100,3 +102,52 @@ def test_usage_is_counted_under_each_endpoints_names():
     ]
     results = [Result(line=0, status=200, body={"usage": usage}) for usage in usages]
     assert Tally.of(results) == Tally(completed=3, input_tokens=111, output_tokens=22, cached_tokens=11)
+
+
+NAMED = {"name": "reply", "schema": {"type": "object"}}
+SCHEMA, CHOICES = {"json_schema": NAMED["schema"]}, {"choices": ["a", "b"]}
+
+
+@pytest.mark.parametrize(
+    ("url", "body", "recipe", "added"),
+    [
+        ("/v1/completions", {"prompt": "x"}, CHOICES, {"structured_outputs": {"choice": ["a", "b"]}}),
+        (
+            "/v1/completions",
+            {"prompt": "x"},
+            SCHEMA,
+            {"response_format": {"type": "json_schema", "json_schema": NAMED}},
+        ),
+        ("/v1/completions", {"prompt": "x", "guided_regex": "a"}, SCHEMA, {}),
+        ("/v1/responses", {"input": "x"}, CHOICES, {"structured_outputs": {"choice": ["a", "b"]}}),
+        ("/v1/responses", {"input": "x"}, SCHEMA, {"text": {"format": {"type": "json_schema", **NAMED}}}),
+        ("/v1/responses", {"input": "x", "text": {"format": {"type": "text"}}}, CHOICES, {}),
+        ("/inference", {"prompt": "x"}, {"max_tokens": 3}, {"parameters": {"max_tokens": 3}}),
+        ("/inference", {"prompt": "x", "parameters": {"max_tokens": 9}}, {"max_tokens": 3}, {}),
+    ],
+)
+def test_a_recipe_fills_in_what_a_line_leaves_open(tmp_path, url, body, recipe, added):
+    with staged_from(tmp_path, [line("a", "x") | {"url": url, "body": body}], **recipe) as staged:
+        sent = json.loads(b"".join(staged.requests()))["body"]
+    assert sent == body | added
+    ENDPOINTS[url].parse(sent)
+
+
+def test_choices_are_refused_where_they_cannot_be_enforced(tmp_path):
+    lines = [line("a", "x") | {"url": "/inference", "body": {"prompt": "x"}}]
+    with pytest.raises(InvalidRequest, match="no choices"), staged_from(tmp_path, lines, **CHOICES):
+        pass
+
+
+def test_a_bare_row_may_bring_its_own_structure(tmp_path):
+    rows = [{"prompt": "x", "structured_outputs": {"regex": "a"}}, {"prompt": "x"}]
+    with staged_from(tmp_path, rows, **CHOICES) as staged:
+        bodies = [json.loads(each)["body"] for each in b"".join(staged.requests()).splitlines()]
+    assert [body["structured_outputs"] for body in bodies] == [{"regex": "a"}, {"choice": ["a", "b"]}]
+
+
+def test_a_file_message_takes_choices_or_a_schema_and_not_both():
+    message = {"type": "file", "id": "j", "input": "inbox/a.csv"} | CHOICES
+    assert parse_message(json.dumps(message)).choices == ["a", "b"]
+    with pytest.raises(InvalidRequest, match="not both"):
+        parse_message(json.dumps(message | SCHEMA))
