@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard emberline/model/native/*.[ch])
 
-.PHONY: run test test-slow test-localstack test-image bench lint constraints
+.PHONY: run test test-slow test-localstack test-image test-gpu bench bench-gpu lint constraints
 
 run: .venv/.run
 	$(BIN)/emberline serve
@@ -23,6 +23,12 @@ test-image: .venv/.dev
 # make bench ARGS='--help' says how to name peers.
 bench: .venv/.run
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+test-gpu: .venv/.dev
+	$(BIN)/python -m pytest tests/gpu -m gpu -rs
+
+bench-gpu: .venv/.run
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check
