@@ -4,10 +4,11 @@ import logging
 import math
 import queue
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from emberline.engine.runner import Chunk, Runner
+from emberline.engine.runner import Chunk, OutOfMemory, Runner
 from emberline.engine.scheduler import Limits, Scheduler
 from emberline.engine.sequence import Draw, Sampling, Sequence
 from emberline.protocol.errors import ApiError
@@ -60,11 +61,19 @@ class Engine:
             return
         try:
             draws = self._runner.run(chunks)
+        except OutOfMemory as error:
+            log.warning(
+                "A step of %d tokens ran out of memory: %s", sum(each.width for each in chunks), error
+            )
+            if not self.scheduler.shrink(chunks):
+                self._fail(chunks[0], "The model ran out of memory on this request, even when it ran alone.")
+            return
         except Exception as error:
             log.exception("A step failed")
             for chunk in chunks:
                 self._fail(chunk, f"The model failed on a step that held this request: {error}")
-            self.probe()
+            with suppress(OutOfMemory):  # which is no sign of a broken model
+                self.probe()
             return
         for chunk, draw in zip([chunk for chunk in chunks if chunk.catches_up], draws, strict=True):
             self._record(chunk, draw)
@@ -73,9 +82,11 @@ class Engine:
         """Run one harmless token, to tell a broken model from a bad request. Raises if that fails."""
         sequence = Sequence([0], Sampling(max_tokens=1))
         sequence.blocks = self.scheduler.pool.take([], 1)
-        self._runner.run([Chunk(sequence, 0, 1)])
-        self._runner.forget(sequence)
-        self.scheduler.pool.give_back(sequence.blocks)
+        try:
+            self._runner.run([Chunk(sequence, 0, 1)])
+        finally:
+            self._runner.forget(sequence)
+            self.scheduler.pool.give_back(sequence.blocks)
 
     def _add(self, sequences: list[Sequence], listener: Listener) -> None:
         for sequence in sequences:

@@ -29,6 +29,10 @@ class Chunk:
         return range(max(self.start, wanted.start), min(self.end, wanted.stop))
 
 
+class OutOfMemory(Exception):
+    """The step was too large for the memory that is left. A smaller one may fit."""
+
+
 class Runner(Protocol):
     shares_prefixes: bool
     """Whether KV lies in the pool's blocks, where another sequence can read it."""
@@ -37,6 +41,7 @@ class Runner(Protocol):
         """Compute the chunks, and draw a token for each one that catches up, in order.
 
         A chunk may read shared blocks that an earlier chunk of the same step writes.
+        After `OutOfMemory` every sequence is forgotten, so a step may be left half done.
         """
 
     def forget(self, sequence: Sequence) -> None:

@@ -8,6 +8,8 @@ from emberline.engine.runner import Chunk
 from emberline.engine.sequence import Sequence
 from emberline.protocol.events import Priority
 
+_CALM_STEPS = 64  # that pass before a step which ran out of memory may grow again
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -21,6 +23,28 @@ class Limits:
     @property
     def tokens(self) -> int:
         return self.blocks * self.block_tokens
+
+
+class _Budget:
+    """The tokens that a step may hold. It grows back only as sequences end, so that retries end too."""
+
+    def __init__(self, most: int) -> None:
+        self.tokens = self._most = most
+        self._calm_steps = 0
+
+    def spend(self) -> int:
+        self._calm_steps += 1
+        return self.tokens
+
+    def halve(self, failed: int) -> None:
+        self.tokens, self._calm_steps = max(1, failed // 2), 0
+
+    def recover(self) -> None:
+        if self._calm_steps >= _CALM_STEPS:
+            self.tokens, self._calm_steps = min(self._most, self.tokens * 2), 0
+
+    def reset(self) -> None:
+        self.tokens = self._most
 
 
 class Scheduler:
@@ -40,6 +64,7 @@ class Scheduler:
         self._lines: dict[Priority, dict[Sequence, None]] = {priority: {} for priority in Priority}
         self._running: set[Sequence] = set()
         self._steps_passed_over = 0
+        self._budget = _Budget(limits.step_tokens)
 
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))
@@ -54,11 +79,13 @@ class Scheduler:
         self._release(sequence)
         for line in self._lines.values():
             line.pop(sequence, None)
+        if not self:
+            self._budget.reset()
 
     def schedule(self) -> list[Chunk]:
         self._promote_starved()
-        line = [sequence for priority in Priority for sequence in self._lines[priority]]
-        chunks, budget = [], self._limits.step_tokens
+        line = self._line()
+        chunks, budget = [], self._budget.spend()
         for place, sequence in enumerate(line):
             if not budget or not self._make_room(sequence, line, place):
                 break
@@ -76,12 +103,36 @@ class Scheduler:
         if sequence is self._oldest_batch_line():
             self._steps_passed_over = 0
         if sequence.finish_reason:
+            self._budget.recover()
             self.remove(sequence)
 
     def abandon(self, chunk: Chunk) -> None:
-        """End a sequence whose chunk failed. What it was to write must never be found."""
-        self.pool.unpublish(chunk.sequence.blocks[chunk.start // self.pool.block_tokens :])
+        """End a sequence whose chunk failed."""
+        self._retract(chunk)
         self.remove(chunk.sequence)
+
+    def shrink(self, chunks: list[Chunk]) -> bool:
+        """Take back a step that ran out of memory. False if it was one token, with nothing else running.
+
+        All are preempted, which frees what a runner holds for them. Their full blocks stay findable.
+        """
+        tokens = sum(chunk.width for chunk in chunks)
+        if tokens == len(self._running) == 1:
+            self._budget.reset()  # the cause is about to go
+            return False
+        for chunk in chunks:
+            self._retract(chunk)
+        for sequence in reversed(self._line()):
+            self._release(sequence)
+        self._budget.halve(tokens)
+        return True
+
+    def _retract(self, chunk: Chunk) -> None:
+        """What it was to write must never be found."""
+        self.pool.unpublish(chunk.sequence.blocks[chunk.start // self.pool.block_tokens :])
+
+    def _line(self) -> list[Sequence]:
+        return [sequence for priority in Priority for sequence in self._lines[priority]]
 
     def _make_room(self, sequence: Sequence, line: list[Sequence], place: int) -> bool:
         victims = (line[at] for at in range(len(line) - 1, place, -1) if line[at] in self._running)

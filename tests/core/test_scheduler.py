@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emberline.engine.loop import Engine, Token
+from emberline.engine.runner import OutOfMemory
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Draw, Sampling, Sequence
 from emberline.protocol.errors import ApiError
@@ -29,11 +30,14 @@ class CheckingRunner:
 
     def __init__(self):
         self.slots, self.steps, self.misreads, self.failures = {}, [], [], 0
+        self.fits = lambda chunks: True
 
     def run(self, chunks):
         if self.failures:
             self.failures -= 1
             raise RuntimeError("out of luck")
+        if not self.fits(chunks):
+            raise OutOfMemory
         self.steps.append(chunks)
         for chunk in chunks:
             for at in range(chunk.start, chunk.end):
@@ -50,6 +54,10 @@ class CheckingRunner:
 
 def slot(sequence, at):
     return sequence.blocks[at // BLOCK], at % BLOCK
+
+
+def at_most(tokens):
+    return lambda chunks: sum(chunk.width for chunk in chunks) <= tokens
 
 
 class Bench:
@@ -99,6 +107,7 @@ actions = st.one_of(
     st.tuples(st.just("step"), st.integers(1, 4)),
     st.tuples(st.just("cancel"), st.integers(0, 99)),
     st.tuples(st.just("fail")),
+    st.tuples(st.just("squeeze"), st.integers(1, 40)),
 )
 shapes = st.tuples(
     st.integers(8, 24),
@@ -127,6 +136,8 @@ def test_every_sequence_ends_with_its_own_tokens_and_every_block_returns(shape, 
                 bench.runner.failures = 1
                 bench.step()
                 bench.runner.failures = 0
+            case ("squeeze", room):
+                bench.runner.fits = at_most(room)
     bench.drain()
 
     assert bench.pool.free == bench.pool.size
@@ -135,7 +146,9 @@ def test_every_sequence_ends_with_its_own_tokens_and_every_block_returns(shape, 
         for token in (each for each in heard if isinstance(each, Token)):
             assert token.draw.token == next_token(tokens)
             tokens.append(token.draw.token)
-        if sequence not in cancelled and not isinstance(heard[-1], ApiError):
+        if heard and isinstance(heard[-1], ApiError):
+            assert "out of luck" in heard[-1].message
+        elif sequence not in cancelled:
             assert (len(heard), heard[-1].finish_reason) == (sequence.sampling.max_tokens, "length")
 
 
@@ -206,6 +219,53 @@ def test_an_engine_whose_model_fails_on_anything_gives_up():
     bench.runner.failures = 2
     with pytest.raises(RuntimeError, match="out of luck"):
         bench.engine.run()
+
+
+@settings(max_examples=100)
+@given(shapes, st.lists(prompts, min_size=1, max_size=6), st.integers(0, 5))
+def test_only_a_request_that_never_fits_fails_for_want_of_memory(shape, requests, which):
+    bench = Bench(*shape)
+    sequences = [bench.add(prompt) for prompt in requests]
+    glutton = sequences[which % len(sequences)]
+    bench.runner.fits = lambda chunks: (
+        not any(each.sequence is glutton and each.catches_up for each in chunks)
+    )
+    bench.drain()
+    assert [each for each in sequences if each.finish_reason != "length"] == [glutton]
+    assert "ran out of memory" in bench.heard[glutton][0].message
+    assert bench.pool.free == bench.pool.size
+
+
+def test_a_step_shrinks_to_the_memory_there_is_and_grows_back():
+    bench = Bench(blocks=200, step_tokens=64)
+    bench.runner.fits = at_most(20)
+    bench.add([1] * 64, max_tokens=400)
+    for _ in range(6):
+        bench.step()
+    assert [chunk.width for [chunk] in bench.runner.steps] == [16] * 4
+    bench.runner.fits = at_most(64)
+    for stem in range(2, 70):
+        bench.add([stem] * 70, max_tokens=1)
+    bench.drain()
+    assert max(sum(chunk.width for chunk in chunks) for chunks in bench.runner.steps) == 64
+
+
+def test_running_out_of_memory_keeps_the_blocks_that_were_computed():
+    bench = Bench()
+    sequences = [bench.add([stem] * 17) for stem in (1, 2)]
+    bench.step()
+    bench.runner.fits = at_most(1)
+    bench.drain()
+    assert [len(sequence.output) for sequence in sequences] == [4, 4]
+    assert bench.tokens_computed == 2 * (17 + 3 + 1)  # only each one's last, unfilled block is done twice
+
+
+def test_a_failed_step_with_no_memory_left_for_the_probe_does_not_end_the_engine():
+    bench = Bench()
+    bench.add([1])
+    bench.runner.failures, bench.runner.fits = 1, at_most(0)
+    bench.drain()
+    assert bench.pool.free == bench.pool.size
 
 
 def test_logits_that_are_not_numbers_fail_their_request():
