@@ -1,18 +1,38 @@
 """Fits a model and its KV pool to the memory that is there."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from emberline.engine.scheduler import Limits
 from emberline.model import hardware
+from emberline.model.gpu.graphs import graph_sizes
 from emberline.model.hardware import MIB
 from emberline.model.pools import KvShape
+from emberline.model.sampling import GPU_ROWS_AT_ONCE
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 4096
 _CPU_SPARE_BYTES = 96 * MIB
+_GPU_RUNNING = 256
+_GPU_OVERHEAD = 768 * MIB  # kernels, cuBLAS, the graphs themselves, and what fragments waste
+_SAMPLER_COPIES = 12  # of its rows in float32, when it sorts them
+
+
+@dataclass(frozen=True)
+class Widths:
+    """The sizes that decide how much memory a step works in."""
+
+    hidden: int
+    inner: int
+    vocabulary: int
+
+    def working_bytes(self, step_tokens: int, running: int, dtype: torch.dtype) -> int:
+        activations = step_tokens * (8 * self.hidden + 4 * self.inner) * dtype.itemsize
+        logits = (running + sum(graph_sizes(running))) * self.vocabulary * dtype.itemsize
+        sampler = min(running, GPU_ROWS_AT_ONCE) * self.vocabulary * 4 * _SAMPLER_COPIES
+        return activations + logits + sampler + _GPU_OVERHEAD
 
 
 def check_weights_fit(needed: int, settings: Settings, device: torch.device) -> None:
@@ -24,7 +44,12 @@ def check_weights_fit(needed: int, settings: Settings, device: torch.device) -> 
 
 
 def fit_pool(
-    shape: KvShape, native_context: int, settings: Settings, device: torch.device, dtype: torch.dtype
+    shape: KvShape,
+    widths: Widths,
+    native_context: int,
+    settings: Settings,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> tuple[Limits, int]:
     """The engine's limits, and a context length with which any one sequence fits in the pool."""
     wanted = settings.context_length or native_context
@@ -33,12 +58,12 @@ def fit_pool(
     on_cpu = device.type == "cpu"
     block_bytes = shape.numbers_per_token * dtype.itemsize * Limits.block_tokens
     context_blocks = -(-wanted // Limits.block_tokens)
-    room = (settings.kv_cache_mb or 0) * MIB or hardware.pool_bytes(device, context_blocks * block_bytes)
-    limits = Limits(
-        blocks=min(room // block_bytes, context_blocks * settings.max_running),
-        step_tokens=settings.step_tokens or (_CPU_STEP_TOKENS if on_cpu else _GPU_STEP_TOKENS),
-        max_running=settings.max_running,
+    step_tokens = settings.step_tokens or (_CPU_STEP_TOKENS if on_cpu else _GPU_STEP_TOKENS)
+    running = settings.max_running if on_cpu or "max_running" in settings.model_fields_set else _GPU_RUNNING
+    room = (settings.kv_cache_mb or 0) * MIB or hardware.pool_bytes(
+        device, context_blocks * block_bytes, widths.working_bytes(step_tokens, running, dtype)
     )
+    limits = Limits(min(room // block_bytes, context_blocks * running), step_tokens, running)
     if limits.tokens < (settings.context_length or 1):
         raise SetupError(
             f"{room // MIB} MB of KV cache holds {limits.tokens} tokens, which is too few. "

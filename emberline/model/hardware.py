@@ -1,11 +1,14 @@
 """The device, dtype and memory that this machine really offers."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
+from emberline.engine.runner import OutOfMemory
 from emberline.protocol.errors import SetupError
 
 MIB = 2**20
@@ -13,6 +16,8 @@ _CPU_POOL_BYTES = 2048 * MIB
 _LAMBDA_MB_PER_CPU = 1769
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # versions 2 and 1
+# In the words of torch on a GPU and of Triton, of cuBLAS, and of torch on a CPU.
+_OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
 
 
 def choose_device(name: str) -> torch.device:
@@ -52,10 +57,22 @@ def set_threads() -> None:
         torch.set_num_threads(granted_cpus() if on_lambda else min(granted_cpus(), torch.get_num_threads()))
 
 
-def pool_bytes(device: torch.device, one_context: int) -> int:
-    """What the KV pool may take once the weights are loaded. The rest is left for activations."""
+@contextmanager
+def naming_out_of_memory() -> Iterator[None]:
+    """For a runner's `run`: tells the engine that a smaller step may succeed."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+            raise OutOfMemory(str(error).partition("\n")[0]) from error
+        raise
+
+
+def pool_bytes(device: torch.device, one_context: int, working: int) -> int:
+    """What the KV pool may take once the weights are loaded. A GPU keeps `working` bytes for its steps."""
     if device.type == "cuda":
-        return int(free_bytes(device) * 0.8)
+        free = free_bytes(device)
+        return max(free - working, free // 2)  # where both cannot be had, steps shrink
     # Cached prefixes fill any pool in the end, and a CPU's memory has other users.
     return min(free_host_bytes() // 2, max(_CPU_POOL_BYTES, one_context))
 

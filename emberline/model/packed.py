@@ -1,16 +1,29 @@
 """The runner that computes all sequences of a step in one row."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 
 from emberline.engine.runner import Chunk
 from emberline.engine.sequence import Draw, Sequence
+from emberline.model.hardware import naming_out_of_memory
+from emberline.model.pools import Attend
 from emberline.model.sampling import sample, score
 from emberline.model.step import Step
 
 Network = Callable[[Step], torch.Tensor]
 """Computes a step on its KV pool, and gives the logits of the wanted rows."""
+
+
+class Decoder(Protocol):
+    """A network in torch. Its `forward` sees only tensors, so a CUDA graph can record it."""
+
+    def __call__(self, step: Step) -> torch.Tensor: ...
+
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, wanted_rows: torch.Tensor, attend: Attend
+    ) -> torch.Tensor: ...
 
 
 class PackedRunner:
@@ -19,6 +32,7 @@ class PackedRunner:
     def __init__(self, network: Network) -> None:
         self.network = network
 
+    @naming_out_of_memory()
     @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[Draw]:
         drawing = [chunk.sequence for chunk in chunks if chunk.catches_up]

@@ -119,7 +119,7 @@ class Case:
 
 @pytest.fixture(scope="module", params=CASES, ids=" ".join)
 def case(request, tmp_path_factory):
-    (name, way), rng = request.param, random.Random(0)
+    name, way = request.param
     source = REAL.get(name) or save_tiny(
         tmp_path_factory.mktemp("model"), name.split("/")[0], **(PACKED | STOCK)[name]
     )
@@ -130,6 +130,11 @@ def case(request, tmp_path_factory):
     path = "StockRunner" if name in STOCK else "HookedNetwork"
     if name in LEAN and way != "untuned":
         path = "NativeDecoder" if way == "tuned" else "LeanDecoder"
+    return new_case(name, source, model, path)
+
+
+def new_case(name, source, model, path):
+    rng = random.Random(0)
 
     def noise(length):
         return [rng.randrange(3, VOCABULARY) for _ in range(length)]

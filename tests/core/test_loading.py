@@ -8,9 +8,12 @@ import psutil
 import pytest
 import torch
 
-from emberline.model import hardware, native
-from emberline.model.lean import load_lean
+from emberline.model import fitting, hardware, native
+from emberline.model.lean import load_lean, streaming
+from emberline.model.lean.config import LeanConfig
+from emberline.model.lean.weights import Checkpoint, joined
 from emberline.model.loading import load_model
+from emberline.model.pools import KvShape
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 from tests.support.models import Driver, save_tiny
@@ -139,7 +142,7 @@ import sys
 from emberline.model.loading import load_model
 from emberline.settings import Settings
 load_model(Settings(model={folder!r}))
-print([name for name in ("transformers.modeling_utils", "torch._dynamo") if name in sys.modules])
+print([name for name in ("transformers.modeling_utils", "torch._dynamo", "triton") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
@@ -156,3 +159,32 @@ def test_a_device_map_takes_the_stock_runner(folder):
     driver = Driver(model.runner, model.limits)
     tokens, _ = driver.finish(driver.add([5] * 20, 4))
     assert (type(model.runner).__name__, len(tokens)) == ("StockRunner", 4)
+
+
+def test_streamed_weights_are_the_stored_ones_and_join_without_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "_PIECE_BYTES", 1000)
+    save_tiny(tmp_path, "llama", stored_as=torch.bfloat16, attention_bias=True)
+    checkpoint = Checkpoint(tmp_path, LeanConfig.read(tmp_path))
+    stored, streamed = checkpoint.mapped(), checkpoint.copied(torch.device("cpu"), torch.float32)
+    torch.testing.assert_close(vars(streamed), vars(stored), rtol=0, atol=0, check_dtype=False)
+    parts = [getattr(streamed.layers[1], name) for name in ("query", "key", "value")]
+    for whole, pieces in zip(joined(*parts), zip(*parts, strict=True), strict=True):
+        assert torch.equal(whole, torch.cat(pieces))
+        assert whole.data_ptr() == pieces[0].data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("free", "least", "most"), [(62_000, 58_000, 60_000), (6_000, 3_000, 4_000), (900, 440, 450)]
+)
+def test_a_gpus_pool_leaves_room_for_a_step(monkeypatch, free, least, most):
+    monkeypatch.setattr(hardware, "free_bytes", lambda device: free * MIB)
+    model = KvShape(36, 8, 128), fitting.Widths(4096, 12288, 151936), 40960
+    limits, _ = fitting.fit_pool(*model, Settings(), torch.device("cuda"), torch.bfloat16)
+    assert least <= limits.tokens * model[0].numbers_per_token * 2 / MIB <= most
+    assert limits.max_running == 256
+    assert (
+        fitting.fit_pool(*model, Settings(max_running=64), torch.device("cuda"), torch.bfloat16)[
+            0
+        ].max_running
+        == 64
+    )

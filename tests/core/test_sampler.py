@@ -100,3 +100,30 @@ def test_filters_combine_in_transformers_order():
 def test_each_row_reports_as_many_ranks_as_it_asked_for():
     draws = sample(LOGITS.expand(3, -1), [Sequence([0], Sampling(1, ranks=ranks)) for ranks in (0, 2, 20)])
     assert [[token for token, _ in draw.top] for draw in draws] == [[], [1, 3], [1, 3, 0, 4, 2]]
+
+
+class OnlyTheFirstEight:
+    def allowed(self):
+        return b"\xff"
+
+    def accept(self, token):
+        assert token < 8
+
+
+def demanding_sequences():
+    """Between them they use every rule."""
+    filters = {"top_k": 9, "top_p": 0.9, "min_p": 0.01, "typical_p": 0.9}
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": 1, "no_repeat_ngram_size": 2}
+    samplings = [Sampling(9), Sampling(9, 1, ranks=3, **filters), Sampling(9, logit_bias={1: 2}, **penalties)]
+    sequences = [Sequence([1, 2, 1], sampling) for sampling in samplings * 50]
+    sequences[0].guide = OnlyTheFirstEight()
+    return sequences
+
+
+def test_only_the_last_read_needs_numbers_from_the_device(monkeypatch):
+    """The meta device holds no numbers, so whatever would wait for a GPU raises there."""
+    logits = torch.empty(150, 5000, device="meta")
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        sample(logits, demanding_sequences())
+    monkeypatch.setattr("emberline.model.sampling._read", lambda reports, ranks: torch.cat(reports))
+    assert sample(logits, demanding_sequences()).shape == (150, 4, 2)

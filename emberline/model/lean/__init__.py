@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from transformers import TokenizersBackend
 
 from emberline.engine.loaded import LoadedModel
-from emberline.model import defaults, fitting, hardware, native
+from emberline.model import defaults, fitting, gpu, hardware, native
 from emberline.model.lean.config import Declined, LeanConfig
 from emberline.model.lean.decoder import LeanDecoder
-from emberline.model.lean.weights import Checkpoint
+from emberline.model.lean.weights import Checkpoint, Weights
 from emberline.model.native.decoder import NativeDecoder
 from emberline.model.native.pool import NativePool
 from emberline.model.packed import Network, PackedRunner
+from emberline.model.pools import Pool
 from emberline.model.pools.choosing import new_pool
 from emberline.settings import Settings
 
@@ -36,14 +38,21 @@ def load_lean(source: str | Path, settings: Settings, device: torch.device) -> L
         log.info("Leaving the model to transformers: %s", reason)
         return None
     dtype = hardware.choose_dtype(settings.dtype, device)
-    in_place = native.serves(settings, device, dtype)
+    on_gpu = gpu.serves(settings, device)
+    in_place = not on_gpu and native.serves(settings, device, dtype)
     fitting.check_weights_fit(checkpoint.bytes_in(None if in_place else dtype), settings, device)
     weights = checkpoint.mapped() if in_place else checkpoint.copied(device, dtype)
+    widths = fitting.Widths(config.hidden_size, config.intermediate_size, config.vocab_size)
     limits, context_length = fitting.fit_pool(
-        config.kv_shape, config.max_position_embeddings, settings, device, dtype
+        config.kv_shape, widths, config.max_position_embeddings, settings, device, dtype
     )
     network: Network
-    if in_place:
+    if on_gpu:
+        site = gpu.Site(config.kv_shape, limits, context_length, device, dtype)
+        network = gpu.checked_network(
+            partial(_fused, config, weights), partial(LeanDecoder, config, weights), site
+        )
+    elif in_place:
         network = NativeDecoder(config, weights, NativePool(config.kv_shape, limits))
     else:
         network = LeanDecoder(config, weights, new_pool(config.kv_shape, limits, settings, device, dtype))
@@ -58,6 +67,12 @@ def load_lean(source: str | Path, settings: Settings, device: torch.device) -> L
         end_tokens=defaults.end_tokens(generation, tokenizer.eos_token_id),
         defaults=defaults.sampling(generation),
     )
+
+
+def _fused(config: LeanConfig, weights: Weights, pool: Pool) -> LeanDecoder:
+    from emberline.model.gpu.decoder import FusedDecoder  # imports Triton
+
+    return FusedDecoder(config, weights, pool)
 
 
 def _fetch(source: str | Path, patterns: list[str]) -> Path:

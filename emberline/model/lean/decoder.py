@@ -27,9 +27,7 @@ class LeanDecoder:
         self, tokens: torch.Tensor, positions: torch.Tensor, wanted_rows: torch.Tensor, attend: Attend
     ) -> torch.Tensor:
         hidden = embedding(tokens, self._weights.embedding)
-        angles = positions[:, None, None] * self._frequencies
-        cos = angles.cos().repeat(1, 1, 2).to(hidden.dtype)
-        sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(hidden.dtype)
+        cos, sin = self._turns(positions)
         for index, layer in enumerate(self._weights.layers):
             query, key, value = self._project(layer, self._norm(hidden, layer.attention_norm))
             mixed = attend(index, _rotate(query, cos, sin), _rotate(key, cos, sin), value, self._rules[index])
@@ -39,6 +37,12 @@ class LeanDecoder:
                 silu(linear(normed, *layer.gate)) * linear(normed, *layer.up), *layer.down
             )
         return linear(self._norm(hidden[wanted_rows], self._weights.norm), self._weights.head)
+
+    def _turns(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """RoPE's factors, `[rows, 1, head size]`: for each number itself, and for its partner."""
+        angles, dtype = positions[:, None, None] * self._frequencies, self._weights.embedding.dtype
+        sin = angles.sin()
+        return angles.cos().repeat(1, 1, 2).to(dtype), torch.cat([-sin, sin], dim=-1).to(dtype)
 
     def _project(self, layer: Layer, normed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         heads = (len(normed), -1, self._config.head_size)

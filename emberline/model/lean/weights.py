@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +10,10 @@ import torch
 from safetensors import safe_open
 
 from emberline.model.lean.config import Declined, LeanConfig
+from emberline.model.lean.streaming import STORED_DTYPES, read_into
 
-_WIDTHS = {"BF16": 2, "F16": 2, "F32": 4}
 _EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_NEIGHBOURS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # each set has one input
 
 
 class Linear(NamedTuple):
@@ -48,36 +48,61 @@ class Checkpoint:
 
     def __init__(self, folder: Path, config: LeanConfig) -> None:
         self._config = config
-        self._files = {name: file for file in map(_open, _paths(folder)) for name in file.keys()}  # noqa: SIM118
+        self._paths = _paths(folder)
+        self._files = {name: file for file in map(_open, self._paths) for name in file.keys()}  # noqa: SIM118
         self._slices = {name: file.get_slice(name) for name, file in self._files.items()}
         shapes = {name: tuple(each.get_shape()) for name, each in self._slices.items()}
-        expected = _expected_shapes(config, has_head=_HEAD in shapes or not config.tie_word_embeddings)
+        expected = expected_shapes(config, has_head=_HEAD in shapes or not config.tie_word_embeddings)
         if odd := shapes.items() ^ expected.items():
             raise Declined(f"its tensor {min(odd)[0]} is not as expected")
-        if not {each.get_dtype() for each in self._slices.values()} <= _WIDTHS.keys():
+        if not {each.get_dtype() for each in self._slices.values()} <= STORED_DTYPES.keys():
             raise Declined("it is quantised")
 
     def bytes_in(self, dtype: torch.dtype | None) -> int:
         """None: as they are stored."""
         return sum(
-            math.prod(each.get_shape()) * (dtype.itemsize if dtype else _WIDTHS[each.get_dtype()])
+            math.prod(each.get_shape()) * (dtype or STORED_DTYPES[each.get_dtype()]).itemsize
             for each in self._slices.values()
         )
 
     def mapped(self) -> Weights:
         """The matrices stay in the files' own pages. Only the vectors are widened."""
-        return self._assemble(lambda tensor: tensor if tensor.dim() > 1 else tensor.float())
+        stored = {name: file.get_tensor(name) for name, file in self._files.items()}
+        return self._assemble(
+            {name: each if each.dim() > 1 else each.float() for name, each in stored.items()}
+        )
 
     def copied(self, device: torch.device, dtype: torch.dtype) -> Weights:
-        """One tensor at a time, so that the host never holds the model."""
-        return self._assemble(lambda tensor: tensor.to(device).to(dtype))
+        """Streamed, so that the host never holds the model. Layers that `joined` takes lie side by side."""
+        tensors: dict[str, torch.Tensor] = {}
+        for names in {_neighbours(name): None for name in self._slices}:
+            shapes = [self._slices[name].get_shape() for name in names]
+            rows = [shape[0] for shape in shapes]
+            whole = torch.empty(sum(rows), *shapes[0][1:], device=device, dtype=dtype)
+            tensors |= zip(names, whole.split(rows), strict=True)
+        read_into(tensors, self._paths)
+        return self._assemble(tensors)
 
-    def _assemble(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Weights:
-        tensors = {name: convert(file.get_tensor(name)) for name, file in self._files.items()}
+    def _assemble(self, tensors: dict[str, torch.Tensor]) -> Weights:
         layers = [
             _layer(tensors, f"model.layers.{index}.") for index in range(self._config.num_hidden_layers)
         ]
         return Weights(tensors[_EMBEDDING], layers, tensors[_NORM], tensors.get(_HEAD, tensors[_EMBEDDING]))
+
+
+def joined(*neighbours: Linear) -> Linear:
+    """Query, key and value, or gate and up, of copied weights, as one product. Nothing is copied."""
+    (weight, bias), rows = neighbours[0], sum(len(each.weight) for each in neighbours)
+    return Linear(
+        weight.as_strided((rows, weight.shape[1]), weight.stride()),
+        None if bias is None else bias.as_strided((rows,), (1,)),
+    )
+
+
+def _neighbours(name: str) -> tuple[str, ...]:
+    part = name.split(".")[-2]
+    parts = next((parts for parts in _NEIGHBOURS if part in parts), (part,))
+    return tuple(name.replace(part, each) for each in parts)
 
 
 def _paths(folder: Path) -> list[Path]:
@@ -112,7 +137,7 @@ def _layer(tensors: dict[str, torch.Tensor], prefix: str) -> Layer:
     )
 
 
-def _expected_shapes(config: LeanConfig, *, has_head: bool) -> dict[str, tuple[int, ...]]:
+def expected_shapes(config: LeanConfig, *, has_head: bool) -> dict[str, tuple[int, ...]]:
     hidden, inner, kind = config.hidden_size, config.intermediate_size, config.model_type
     queries, keys = (
         config.num_attention_heads * config.head_size,

@@ -1,4 +1,4 @@
-"""The fastest pool that this machine can run."""
+"""The fastest pool that needs no Triton."""
 
 import torch
 

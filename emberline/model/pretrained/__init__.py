@@ -1,5 +1,6 @@
 """Any model that transformers loads, run through transformers' own modules."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from transformers.utils.logging import disable_progress_bar
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.runner import Runner
 from emberline.engine.scheduler import Limits
-from emberline.model import defaults, fitting, hardware
-from emberline.model.packed import PackedRunner
+from emberline.model import defaults, fitting, gpu, hardware
+from emberline.model.packed import Network, PackedRunner
 from emberline.model.pools.choosing import new_pool
 from emberline.model.pretrained import shape
 from emberline.model.pretrained.embedding import load_embedder, read_modules
@@ -37,12 +38,12 @@ def load_pretrained(source: str | Path, settings: Settings, device: torch.device
     sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     model = _read_weights(source, config, sees, settings, device, dtype)
     limits, context_length = fitting.fit_pool(
-        shape.kv_shape(config), shape.context_length(config), settings, model.device, dtype
+        shape.kv_shape(config), _widths(config), shape.context_length(config), settings, model.device, dtype
     )
     images = ImageReader(source, tokenizer, settings) if sees else None
     generation = model.generation_config.to_dict()
     return LoadedModel(
-        runner=_choose_runner(model, sees, limits, settings),
+        runner=_choose_runner(model, sees, limits, context_length, settings),
         limits=limits,
         tokenizer=tokenizer,
         context_length=context_length,
@@ -67,9 +68,23 @@ def _read_weights(
     return kind.from_pretrained(source, device_map=device_map, **options).eval()
 
 
-def _choose_runner(model: Any, sees: bool, limits: Limits, settings: Settings) -> Runner:
+def _widths(config: Any) -> fitting.Widths:
+    text = config.get_text_config(decoder=True)
+    hidden, inner = getattr(text, "hidden_size", 4096), getattr(text, "intermediate_size", None)
+    return fitting.Widths(hidden, inner if isinstance(inner, int) else 4 * hidden, text.vocab_size)
+
+
+def _choose_runner(model: Any, sees: bool, limits: Limits, context_length: int, settings: Settings) -> Runner:
     if settings.device_map or not can_pack(model):
         return StockRunner(model)
-    pool = new_pool(shape.kv_shape(model.config), limits, settings, model.device, model.dtype)
-    packed = PackedRunner(HookedNetwork(model, pool))
+    packed = PackedRunner(_network(model, limits, context_length, settings))
     return SplitRunner(text=packed, images=StockRunner(model)) if sees else packed
+
+
+def _network(model: Any, limits: Limits, context_length: int, settings: Settings) -> Network:
+    kv_shape, hooked = shape.kv_shape(model.config), partial(HookedNetwork, model)
+    if gpu.serves(settings, model.device):
+        return gpu.checked_network(
+            hooked, hooked, gpu.Site(kv_shape, limits, context_length, model.device, model.dtype)
+        )
+    return hooked(new_pool(kv_shape, limits, settings, model.device, model.dtype))

@@ -9,8 +9,8 @@ from emberline.model.sampling.penalties import penalize
 from emberline.model.transfer import to_device
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow
-_ROWS_AT_ONCE = {"cpu": 8}  # they stay in a CPU's cache
-_ROWS_AT_ONCE_ELSEWHERE = 256
+_CPU_ROWS_AT_ONCE = 8  # they stay in its cache
+GPU_ROWS_AT_ONCE = 128
 
 
 def sample(logits: torch.Tensor, sequences: list[Sequence]) -> list[Draw]:
@@ -32,7 +32,7 @@ def score(logits: torch.Tensor, tokens: list[int], ranks: int) -> list[Draw]:
 
 
 def _slices(logits: torch.Tensor) -> list[slice]:
-    size = _ROWS_AT_ONCE.get(logits.device.type, _ROWS_AT_ONCE_ELSEWHERE)
+    size = _CPU_ROWS_AT_ONCE if logits.is_cpu else GPU_ROWS_AT_ONCE
     return [slice(start, start + size) for start in range(0, len(logits), size)]
 
 

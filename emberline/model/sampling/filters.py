@@ -36,7 +36,7 @@ def _beyond_top_p(scores: torch.Tensor, masses: list[float]) -> torch.Tensor:
     # A CPU sorts only as much as it must. A GPU sorts all, sooner than stop to ask how much.
     width = _FIRST_GUESS if scores.is_cpu else size
     while True:
-        top = probabilities.topk(min(width, size)).values
+        top = (probabilities.topk(width) if width < size else probabilities.sort(descending=True)).values
         sums = top.cumsum(-1)
         if width >= size or (sums[:, -1:] >= mass).all():
             return probabilities < top.gather(1, _first_to_reach(sums, mass))

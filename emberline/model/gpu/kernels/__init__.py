@@ -1,0 +1,1 @@
+"""Triton's source. No argument that varies from step to step is specialised on, so each compiles once."""

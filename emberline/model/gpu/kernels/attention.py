@@ -1,0 +1,115 @@
+"""Attention over the paged pool, whose keys and values are each `[slots, KV heads, head size]`."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize=["rows"])
+def store(
+    key,
+    key_stride,
+    value,
+    value_stride,
+    keys,
+    values,
+    slots,
+    rows,
+    WIDTH: tl.constexpr,
+    NUMBERS: tl.constexpr,
+):
+    at = tl.program_id(0) * NUMBERS + tl.arange(0, NUMBERS)
+    row, column = at // WIDTH, at % WIDTH
+    real = row < rows
+    place = tl.load(slots + row, real, 0) * WIDTH + column
+    tl.store(keys + place, tl.load(key + row * key_stride + column, real), real)
+    tl.store(values + place, tl.load(value + row * value_stride + column, real), real)
+
+
+@triton.jit
+def _first_tile(chunks, chunk, TOKENS: tl.constexpr):
+    """Numbers the tiles with no sum over the chunks before. A chunk gets enough, and at most one too many."""
+    return (tl.load(chunks + 4 * chunk).to(tl.int32) - chunk) // TOKENS + chunk
+
+
+@triton.jit
+def _chunk_of(chunks, count, tile, TOKENS: tl.constexpr):
+    low, high = tl.zeros_like(tile), tl.minimum(count - 1, tile)
+    while _first_tile(chunks, high, TOKENS) > tile:  # never, when all decode
+        middle = (low + high) // 2
+        is_beyond = _first_tile(chunks, middle + 1, TOKENS) > tile
+        low, high = tl.where(is_beyond, low, middle + 1), tl.where(is_beyond, middle, high)
+    return high
+
+
+@triton.jit(do_not_specialize=["chunk_count", "window"])
+def attend(
+    query, query_stride, keys, values, output, parts, chunks, chunk_count, tables, scale, window,
+    SOFTCAP: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """A program takes a few tokens of one chunk, all heads that share a KV head, and a split of the keys."""
+    TOKENS: tl.constexpr = QUERIES // GROUP
+    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    chunk = _chunk_of(chunks, chunk_count, tile, TOKENS)
+    skipped = (tile - _first_tile(chunks, chunk, TOKENS)) * TOKENS
+    first_row = tl.load(chunks + 4 * chunk).to(tl.int32) + skipped
+    start = tl.load(chunks + 4 * chunk + 1).to(tl.int32) + skipped
+    end = tl.minimum(tl.load(chunks + 4 * chunk + 2).to(tl.int32), start + TOKENS)
+    table = tables + tl.load(chunks + 4 * chunk + 3)
+    if start >= end:
+        return
+
+    token, head = tl.arange(0, QUERIES) // GROUP, kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
+    row, position, column = first_row + token, start + token, tl.arange(0, PADDED_SIZE)[None, :]
+    real = (position < end)[:, None] & (column < SIZE)
+    queries = tl.load(query + (row * query_stride + head * SIZE)[:, None] + column, real, 0.0)
+
+    first_key = tl.maximum(start - window + 1, 0)
+    share = tl.cdiv(end - first_key, splits * KEYS) * KEYS
+    first_key += split * share
+    end_key = tl.minimum(first_key + share, end)
+
+    # The softmax is kept as a running peak, total and mix. A finite peak bears a query that sees no key.
+    peak = tl.full([QUERIES], -1e30, tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
+    mix = tl.zeros([QUERIES, PADDED_SIZE], tl.float32)
+    for offset in range(first_key, end_key, KEYS):
+        at = offset + tl.arange(0, KEYS)
+        slot = tl.load(table + at // BLOCK_TOKENS, at < end_key, 0) * BLOCK_TOKENS + at % BLOCK_TOKENS
+        place = ((slot * KV_HEADS + kv_head) * SIZE)[:, None] + column
+        written = (at < end_key)[:, None] & (column < SIZE)  # the rest may hold NaN
+        scores = (
+            tl.dot(queries, tl.trans(tl.load(keys + place, written, 0.0)), input_precision="ieee") * scale
+        )
+        if SOFTCAP > 0:
+            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # tanh
+        distance = position[:, None] - at[None, :]
+        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        seen = tl.load(values + place, written, 0.0)
+        mix = tl.dot(weights.to(seen.dtype), seen, mix * fade[:, None], input_precision="ieee")
+        peak, total = new_peak, total * fade + tl.sum(weights, 1)
+
+    total = tl.maximum(total, 1e-30)
+    mix, index = mix / total[:, None], row * (KV_HEADS * GROUP) + head
+    if splits == 1:
+        tl.store(output + index[:, None] * SIZE + column, mix.to(output.dtype.element_ty), real)
+    else:  # a part is its mix, and then the log of its weight
+        part = parts + (index * splits + split) * (SIZE + 1)
+        tl.store(part[:, None] + column, mix, real)
+        tl.store(part + SIZE, peak + tl.log(total), position < end)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(parts, output, splits, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, MOST_SPLITS: tl.constexpr):
+    """One head of one row, from its splits."""
+    index, split, column = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_SIZE)
+    part = parts + (index * splits + split) * (SIZE + 1)
+    logs = tl.load(part + SIZE, split < splits, float("-inf"))
+    mixes = tl.load(
+        part[:, None] + column[None, :], (split < splits)[:, None] & (column < SIZE)[None, :], 0.0
+    )
+    weights = tl.exp(logs - tl.max(logs, 0))
+    mix = tl.sum(mixes * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(output + index * SIZE + column, mix.to(output.dtype.element_ty), column < SIZE)
