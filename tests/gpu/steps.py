@@ -1,0 +1,19 @@
+from emberline.engine.runner import Chunk
+from emberline.engine.sequence import Sampling, Sequence
+from emberline.model.step import Step
+
+
+def step_of(spans, tables):
+    """Each span is a chunk that ends its sequence."""
+    chunks = []
+    for (start, end), table in zip(spans, tables, strict=True):
+        sequence = Sequence([3 + (table[0] + at * 7) % 200 for at in range(end)], Sampling(1))
+        sequence.blocks = table[: -(-end // 16)]
+        chunks.append(Chunk(sequence, start, end))
+    return Step(chunks)
+
+
+def scattered_tables(lengths, rng):
+    counts = [-(-length // 16) for length in lengths]
+    blocks = rng.sample(range(sum(counts)), sum(counts))
+    return [[blocks.pop() for _ in range(count)] for count in counts]

@@ -1,0 +1,107 @@
+"""Every kernel, compiled for each card from the very launches that a model makes. No GPU is needed."""
+
+import os
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks.gpu_models import LARGE, save_random
+from emberline.engine.scheduler import Limits
+from emberline.model.lean.config import LeanConfig
+from emberline.model.lean.weights import Checkpoint
+from tests.gpu.steps import scattered_tables, step_of
+
+triton = pytest.importorskip("triton")
+
+KIB = 1024
+CARDS = {
+    "T4": (75, 40, 64 * KIB),
+    "A10G": (86, 80, 99 * KIB),
+    "L4": (89, 58, 99 * KIB),
+    "H100": (90, 132, 227 * KIB),
+}
+ONE_LAYER = LARGE | {"num_hidden_layers": 1, "vocab_size": 256, "intermediate_size": 256}
+STEPS = [
+    [(0, 1)],
+    [(0, 16)],
+    [(0, 37), (5, 6), (16, 19)],
+    *([(at, at + 1) for at in range(count)] for count in (2, 3, 16, 65)),
+]
+
+
+@pytest.fixture
+def compiled(request, monkeypatch, tmp_path):
+    """Triton is told that the card is there, and compiles at each launch without running anything."""
+    from triton.backends.compiler import GPUTarget
+
+    from emberline.model.gpu.pool import Card
+
+    assert not os.environ.get("TRITON_INTERPRET"), "the interpreter compiles nothing"
+    (architecture, processors, shared), kernels = CARDS[request.param], {}
+    driver = SimpleNamespace(
+        get_current_device=lambda: request.param,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    run = triton.JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= shared
+        kernels[kernel.hash] = kernel
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    monkeypatch.setattr(Card, "of", lambda device: Card(divmod(architecture, 10), processors))
+    return SimpleNamespace(kernels=kernels, dtype=torch.bfloat16 if architecture >= 80 else torch.float16)
+
+
+def cards(quick=()):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in CARDS]
+
+
+def steps():
+    return [step_of(spans, scattered_tables([end for _, end in spans], random.Random(0))) for spans in STEPS]
+
+
+@pytest.mark.parametrize("compiled", cards(quick=["L4"]), indirect=True)
+def test_a_model_needs_seven_compiles_whatever_its_steps(compiled, tmp_path):
+    from emberline.model.gpu.decoder import FusedDecoder
+    from emberline.model.gpu.pool import TritonPool
+
+    cpu = torch.device("cpu")
+    save_random(tmp_path, ONE_LAYER, cpu)
+    config = LeanConfig.read(tmp_path)
+    weights = Checkpoint(tmp_path, config).copied(cpu, compiled.dtype)
+    pool = TritonPool(config.kv_shape, Limits(1, 1, 1), cpu, compiled.dtype)
+    with pytest.MonkeyPatch.context() as patch:  # nothing has run, so there is nothing to multiply
+        patch.setattr(
+            "emberline.model.gpu.decoder.linear",
+            lambda rows, weight, *_: rows.new_empty(len(rows), len(weight)),
+        )
+        for step in steps():
+            FusedDecoder(config, weights, pool)(step)
+    names = sorted(kernel.name for kernel in compiled.kernels.values())
+    attention = ["attend"] * (1 if compiled.dtype == torch.float16 else 2)  # a T4 has one size of tile
+    assert names == ["add_and_norm", *attention, "gate", "merge", "rotate", "store"]
+
+
+@pytest.mark.parametrize("compiled", cards(), indirect=True)
+@pytest.mark.parametrize(
+    ("group", "size", "wide"),
+    [(7, 64, False), (1, 80, False), (2, 256, False), (32, 128, False), (3, 8, True), (2, 256, True)],
+)
+def test_attention_fits_shared_memory_for_other_heads(compiled, group, size, wide):
+    from emberline.model.gpu.pool import TritonPool
+    from emberline.model.pools import KvShape, Rules
+
+    dtype = torch.float32 if wide else compiled.dtype
+    pool = TritonPool(KvShape(1, 2, size), Limits(1, 1, 1), torch.device("cpu"), dtype)
+    for step in steps():
+        query, key = (torch.empty(len(step.tokens), heads, size, dtype=dtype) for heads in (2 * group, 2))
+        pool.begin(step)(0, query, key, key, Rules(0.1, 4096, 50.0))
+    assert 3 <= len(compiled.kernels) <= 4

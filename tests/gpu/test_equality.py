@@ -1,0 +1,44 @@
+"""The GPU path against stock transformers on the CPU, in float32: the same tests that the CPU path passes."""
+
+import pytest
+
+from emberline.model.loading import load_model
+from emberline.settings import Settings
+from tests.core import test_equality as shared
+from tests.support.models import save_tiny
+
+pytestmark = pytest.mark.gpu
+
+QUICK = ("qwen3", "gemma2")  # the fused decoder with every kernel; the hook with windows and a softcap
+MAY_RUN_EAGERLY = ("mixtral", "qwen3_moe")  # on some cards the host routes tokens to experts
+
+
+@pytest.fixture(
+    scope="module",
+    params=[name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in shared.PACKED],
+)
+def case(request, device, tmp_path_factory):
+    name = request.param
+    source = save_tiny(tmp_path_factory.mktemp("model"), name.split("/")[0], **shared.PACKED[name])
+    settings = Settings(model=source, device=str(device), dtype="float32", kv_cache_mb=8, max_running=17)
+    path = "FusedDecoder" if name in shared.LEAN else "HookedNetwork"
+    return shared.new_case(name, source, load_model(settings), path)
+
+
+def test_each_model_gets_the_kernels_and_graphs(case, request):
+    network = case.model.runner.network
+    if request.node.callspec.params["case"] not in MAY_RUN_EAGERLY:
+        assert type(network).__name__ == "GraphedNetwork"
+    eager = getattr(network, "eager", network)
+    assert (type(eager).__name__, type(eager._pool).__name__) == (case.path, "TritonPool")
+
+
+test_alone = shared.test_alone
+test_after_a_prefix_hit = shared.test_after_a_prefix_hit
+test_after_preemption = shared.test_after_preemption
+test_a_scored_prompt_with_choices_that_share_it = shared.test_a_scored_prompt_with_choices_that_share_it
+
+
+@pytest.mark.slow
+def test_among_sixteen_others_with_chunked_prompts(case):
+    shared.test_among_sixteen_others_with_chunked_prompts(case)
