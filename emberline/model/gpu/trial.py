@@ -40,13 +40,15 @@ class Trial:
 
     def check(self, network: Network) -> None:
         for logits, expected in zip(self._logits(network), self._expected, strict=True):
-            error = float((logits - expected).norm() / (expected - expected.mean(-1, keepdim=True)).norm())
+            error = float((logits - expected).norm() / expected.norm())
             if not error <= self._tolerance:
                 raise Disagreement(f"the logits are {error:.1%} away from plain torch's")
 
     @torch.inference_mode()
     def _logits(self, network: Network) -> list[torch.Tensor]:
-        return [network(Step(chunks)).cpu().float() for chunks in self._steps]
+        """Less each row's mean, which no draw depends on, and which some models make very large."""
+        by_step = [network(Step(chunks)).cpu().float() for chunks in self._steps]
+        return [logits - logits.mean(-1, keepdim=True) for logits in by_step]
 
 
 def _chunk(tokens: list[int], blocks: list[int], start: int) -> Chunk:

@@ -16,6 +16,8 @@ class PlainPool:
         self._block_tokens = limits.block_tokens
         size = (shape.layers, 2, limits.tokens, shape.heads, shape.head_size)
         self._pool = torch.empty(size, device=device, dtype=dtype)
+        if device.type == "cuda":  # cuDNN builds a plan for each new shape, and each step has one
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def begin(self, step: Step) -> Attend:
         return partial(self._attend, Layout(step, self._block_tokens, self._pool.device, self._pool.dtype))
