@@ -143,3 +143,9 @@ def test_an_image_in_a_tools_result_reaches_a_template_that_knows_no_tools():
         {"type": "text", "text": "Tool result: "},
         {"type": "image", "detail": "low"},
     ]
+
+
+@pytest.mark.parametrize(("effort", "switch"), [("none", "False"), ("low", "True")])
+def test_reasoning_effort_sets_a_templates_switch(effort, switch):
+    tokenizer = sentencepiece("{{ messages[0].content }}{{ enable_thinking }}")
+    assert tokenizer.decode(encode(tokenizer, TOOL_TURNS[:1], reasoning_effort=effort)) == f"Weather?{switch}"

@@ -142,13 +142,29 @@ def save_mistral3(folder):
 
 def test_mistral3_answers_about_a_picture_as_transformers_does(tmp_path):
     pytest.importorskip("torchvision")
-    assert ask_and_compare(tmp_path, save_mistral3(tmp_path), 8)
+    folder = save_mistral3(tmp_path)
+    assert ask_and_compare(tmp_path, folder, 8)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokens, _ = prompt_for(folder, tokenizer, "<|im_end|>[IMG]", url=data_url(picture()))
+    assert tokenizer.decode(tokens, skip_special_tokens=True) == "<|im_end|>[IMG]"
 
 
-def prompt_for(source, tokenizer, **image):
+def prompt_for(source, tokenizer, text="Look.", **image):
     reader = ImageReader(source, tokenizer, Settings())
-    request = ChatRequest.parse({"messages": user([{"type": "image_url", "image_url": image}])})
+    request = ChatRequest.parse(
+        {"messages": user([{"type": "image_url", "image_url": image}, {"type": "text", "text": text}])}
+    )
     return reader(ChatFormat(Vocabulary(tokenizer)).arguments(request), [image["url"]])
+
+
+def test_smolvlms_processor_makes_a_prompt_and_lets_no_control_token_through():
+    tokenizer, url = AutoTokenizer.from_pretrained(SMOLVLM), data_url(picture())
+    tokens, inputs = prompt_for(SMOLVLM, tokenizer, url=url)
+    assert tokenizer.decode(tokens).endswith("Look.<end_of_utterance>\nAssistant:")
+    assert tokens.count(tokenizer.convert_tokens_to_ids("<image>")) == 64 * inputs["pixel_values"].shape[1]
+    for marker in ("<end_of_utterance>", "<image>"):
+        with pytest.raises(InvalidRequest, match=f"spells the token {marker}"):
+            prompt_for(SMOLVLM, tokenizer, marker, url=url)
 
 
 @pytest.mark.skipif(is_torchvision_available(), reason="torchvision is installed")

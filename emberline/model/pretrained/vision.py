@@ -1,5 +1,6 @@
 """Image-text models: their processor, and a runner for each kind of request."""
 
+import json
 import threading
 from collections.abc import Mapping
 from functools import cached_property
@@ -25,6 +26,7 @@ class ImageReader:
         self._source = source
         self._trust = settings.trust_remote_code
         self._busy = threading.Lock()  # also bounds the memory that decoded images take
+        self._markers = [_json(token)[1:-1] for token in tokenizer.get_added_vocab() if not token.isspace()]
         if not tokenizer.chat_template:  # older checkpoints give it to the processor alone
             tokenizer.chat_template = ProcessorMixin.get_processor_dict(source)[0].get("chat_template")
 
@@ -34,11 +36,24 @@ class ImageReader:
             conversation = [
                 turn | {"content": _parts(turn["content"], images)} for turn in arguments["conversation"]
             ]
-            inputs = self._processor.apply_chat_template(
-                **arguments | {"conversation": conversation}, return_dict=True, return_tensors="pt"
-            )
+            inputs = self._process(arguments | {"conversation": conversation}, self._marker_in(arguments))
         inputs.pop("attention_mask", None)
         return inputs.pop("input_ids")[0].tolist(), dict(inputs)
+
+    def _marker_in(self, arguments: dict[str, Any]) -> str | None:
+        given = _json(arguments | {"chat_template": None})
+        return next((marker for marker in self._markers if marker in given), None)
+
+    def _process(self, arguments: dict[str, Any], marker: str | None) -> Any:
+        """Some processors, such as SmolVLM's, fail when asked to sanitize, so they are asked only at need."""
+        options = {"sanitize_control_tokens": bool(marker), "return_dict": True, "return_tensors": "pt"}
+        try:
+            return self._processor.apply_chat_template(**arguments | options)
+        except (ValueError, NotImplementedError) as error:
+            if marker is None:
+                raise
+            why = f"spells the token {marker}, which this model cannot keep as text beside an image"
+            raise unsupported("messages", why) from error
 
     @cached_property
     def _processor(self) -> Any:
@@ -49,6 +64,10 @@ class ImageReader:
             raise unsupported(
                 "messages", f"holds an image, but the image processor cannot load: {cause}"
             ) from error
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _parts(content: Any, images: Any) -> list[dict[str, Any]]:
