@@ -1,0 +1,97 @@
+// Calls to the public API. Paths are relative, so that a proxy may serve it under a prefix.
+
+import { askForKey, authorization } from "./key.js";
+
+const PART_BYTES = 4_000_000; // in base64 this still fits the 6 MB of a Lambda request
+const PART_TRIES = 4;
+
+export class ApiError extends Error {
+  /** `status` is 0 if there was no reply. */
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+
+  get mayPass() {
+    return this.status === 0 || this.status === 429 || this.status >= 500;
+  }
+}
+
+/** Like fetch, but it asks for a key until one is accepted, and throws the API's own message. */
+export async function call(path, options = {}) {
+  for (;;) {
+    const sent = authorization();
+    const response = await reach(path, { ...options, headers: { ...options.headers, ...(sent && { authorization: sent }) } });
+    if (response.ok || response.type === "opaqueredirect") return response;
+    const body = await response.json().catch(() => null);
+    const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+    if (response.status !== 401) throw new ApiError(message, response.status);
+    if (sent === authorization() && !(await askForKey(sent && message))) {
+      throw new ApiError("This server needs a key. Choose “API key” to enter one.", 401);
+    }
+  }
+}
+
+async function reach(path, options) {
+  try {
+    return await fetch(`v1/${path}`, { cache: "no-store", ...options });
+  } catch (error) {
+    throw error.name === "AbortError" ? error : new ApiError("The server cannot be reached.", 0);
+  }
+}
+
+export const withJson = (body, headers) => ({
+  method: "POST",
+  headers: { "content-type": "application/json", ...headers },
+  body: JSON.stringify(body),
+});
+
+export const get = async (path) => (await call(path)).json();
+
+export const post = async (path, body = {}, headers = {}) => (await call(path, withJson(body, headers))).json();
+
+/** The lines of a reply that are not blank, as they arrive. */
+export async function* linesOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  try {
+    for (let piece; !(piece = await reader.read()).done; ) {
+      const lines = (rest + piece.value).split("\n");
+      rest = lines.pop();
+      yield* lines.filter((line) => line.trim());
+    }
+  } catch (error) {
+    throw error.name === "AbortError" ? error : new ApiError("The connection was lost.", 0);
+  } finally {
+    reader.cancel().catch(() => {});
+  }
+  if (rest.trim()) yield rest;
+}
+
+/** Resolves to the new file's id. `onProgress` hears the share that has been sent. */
+export async function upload(blob, filename, onProgress) {
+  const { id } = await post("uploads", { filename, purpose: "batch", bytes: blob.size, mime_type: "text/jsonl" });
+  const parts = [];
+  for (let start = 0; start < blob.size; start += PART_BYTES) {
+    onProgress(start / blob.size);
+    parts.push(await sendPart(id, blob.slice(start, start + PART_BYTES)));
+  }
+  onProgress(1);
+  return (await post(`uploads/${id}/complete`, { part_ids: parts })).file.id;
+}
+
+async function sendPart(uploadId, part) {
+  const body = new FormData();
+  body.append("data", part);
+  for (let tries = 1; ; tries++) {
+    try {
+      return (await (await call(`uploads/${uploadId}/parts`, { method: "POST", body })).json()).id;
+    } catch (error) {
+      if (!error.mayPass || tries === PART_TRIES) throw error;
+      await new Promise((resolve) => setTimeout(resolve, 1000 * tries));
+    }
+  }
+}
+
+// crypto.randomUUID is missing on plain HTTP.
+export const randomId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");

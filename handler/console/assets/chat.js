@@ -1,0 +1,115 @@
+// The conversation. It lives in this page only.
+
+import { call, get, linesOf, withJson } from "./api.js";
+import { byId, counted, element, optionsOf, reporting } from "./dom.js";
+
+const [form, input, turns, alert] = ["chat-form", "message", "turns", "chat-error"].map(byId);
+let history = [];
+let stopper = null;
+
+async function send(content) {
+  const conversation = history; // "New chat" may replace it while the reply streams
+  const question = { role: "user", content };
+  const [asked, reply] = [addTurn("user", content), addTurn("assistant", "")];
+  reply.note.textContent = "Waiting for the model…";
+  turns.scrollTop = turns.scrollHeight;
+  try {
+    await streamInto(reply, [...conversation, question]);
+  } catch (error) {
+    const wasStopped = error.name === "AbortError";
+    reply.note.textContent = wasStopped ? "Stopped" : "Cut short";
+    if (!wasStopped) throw error;
+  } finally {
+    if (reply.text.data) {
+      conversation.push(question, { role: "assistant", content: reply.text.data });
+    } else if (conversation === history) {
+      // With no reply, the message goes back to be sent again.
+      asked.node.remove();
+      reply.node.remove();
+      input.value = [content, input.value].filter(Boolean).join("\n");
+    }
+  }
+}
+
+async function streamInto(reply, messages) {
+  const { signal } = stopper;
+  const { system, settings } = optionsOf(form);
+  const request = withJson({
+    model: byId("model").textContent || (await get("models")).data[0].id,
+    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+    stream: true,
+    stream_options: { include_usage: true },
+    ...settings,
+  });
+  let reason, usage;
+  for await (const line of linesOf(await call("chat/completions", { ...request, signal }))) {
+    if (!line.startsWith("data: {")) continue;
+    const chunk = JSON.parse(line.slice("data: ".length));
+    if (chunk.error) throw new Error(chunk.error.message);
+    const [choice] = chunk.choices;
+    if (choice?.delta.content) extend(reply, choice.delta.content);
+    reason = choice?.finish_reason ?? reason;
+    usage = chunk.usage ?? usage;
+  }
+  if (!reason) throw new Error("The connection ended before the reply did.");
+  if (!reply.text.data) throw new Error(`The model's reply has no text. Its finish reason is “${reason}”.`);
+  const facts = [usage && counted(usage.completion_tokens, "token"), reason === "length" && "reached the token limit"];
+  following(() => (reply.note.textContent = facts.filter(Boolean).join(" · ")));
+}
+
+function addTurn(role, content) {
+  const [text, note] = [new Text(content), element("small", {})];
+  const node = element("div", { className: `turn ${role}` }, element("p", { dir: "auto" }, text), note);
+  turns.append(node);
+  return { node, text, note };
+}
+
+function extend(reply, text) {
+  following(() => {
+    reply.note.textContent = "";
+    reply.text.appendData(text);
+  });
+}
+
+/** Keeps the end in view, unless the reader has scrolled away from it. */
+function following(change) {
+  const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+  change();
+  if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
+}
+
+function setStopper(controller) {
+  stopper = controller;
+  if (document.activeElement.matches("#send, #stop")) input.focus();
+  byId("send").hidden = Boolean(stopper);
+  byId("stop").hidden = !stopper;
+  turns.ariaBusy = String(Boolean(stopper));
+}
+
+form.onsubmit = async (event) => {
+  event.preventDefault();
+  const content = input.value;
+  if (stopper || !content.trim()) return;
+  input.value = alert.textContent = "";
+  setStopper(new AbortController());
+  await reporting(alert, () => send(content));
+  setStopper(null);
+};
+
+form.onkeydown = (event) => {
+  if (event.key === "Escape") stopper?.abort();
+  if (event.target === input && event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+    event.preventDefault();
+    form.requestSubmit();
+  }
+};
+
+byId("stop").onclick = () => stopper?.abort();
+
+byId("clear-chat").onclick = () => {
+  stopper?.abort();
+  history = [];
+  turns.replaceChildren();
+  alert.textContent = "";
+  input.focus();
+};

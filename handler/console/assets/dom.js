@@ -1,0 +1,36 @@
+// Text reaches the page only as text nodes. The security policy makes any use of innerHTML throw.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+export const labelledLine = (label, text) =>
+  element("li", {}, element("code", {}, label), element("span", { dir: "auto" }, text));
+
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+/** Leaves equal text alone, so that a selection survives and a screen reader does not repeat it. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Runs an action, and shows in `alert` what it throws. */
+export async function reporting(alert, action) {
+  try {
+    await action();
+    setText(alert, "");
+  } catch (error) {
+    setText(alert, error.message);
+  }
+}
+
+/** The system prompt and the request fields that a form's options hold. */
+export function optionsOf(form) {
+  const given = ["max_tokens", "temperature"].map((name) => form.elements[name]).filter((input) => input.value);
+  const settings = Object.fromEntries(given.map((input) => [input.name, input.valueAsNumber]));
+  return { system: form.elements.system.value.trim(), settings };
+}

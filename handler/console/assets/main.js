@@ -1,0 +1,18 @@
+import { get } from "./api.js";
+import { refreshBatches } from "./batch-list.js";
+import "./chat.js";
+import { byId, reporting } from "./dom.js";
+import { askForKey } from "./key.js";
+import "./new-batch.js";
+
+const connect = () =>
+  reporting(byId("connection-error"), async () => {
+    byId("model").textContent = (await get("models")).data[0].id;
+    await refreshBatches();
+  });
+
+// A browser cannot point at a bad value in a closed section.
+document.addEventListener("invalid", ({ target }) => target.closest("details")?.setAttribute("open", ""), true);
+
+byId("change-key").onclick = async () => (await askForKey()) && connect();
+connect();
