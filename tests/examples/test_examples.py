@@ -1,0 +1,73 @@
+"""Each example, as it stands, against one keyed server whose model says what it is told."""
+
+import csv
+import json
+import runpy
+
+import pytest
+
+from tests.support.aws import Aws
+from tests.support.processes import ROOT, emberline, variables
+from tests.support.scripted import ScriptedRunner, scripted_backend, smol_tokenizer
+from tests.support.serving import serving, settings_for
+
+EXAMPLES = ROOT / "examples"
+RUNNER = ScriptedRunner()
+
+
+@pytest.fixture(scope="module")
+def url(emulator):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", emulator)
+        for name, value in variables(Aws.create("examples").settings | {"api_key": "the-key"}).items():
+            patch.setenv(name, value)
+        settings = settings_for()
+        with serving(settings, scripted_backend(settings, RUNNER)) as url:
+            patch.setenv("OPENAI_BASE_URL", f"{url}/v1")
+            yield url
+
+
+@pytest.fixture
+def run(url, capsys):
+    def run_example(name, reply):
+        RUNNER.reset()
+        RUNNER.write(reply)
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def test_stream_chat(run):
+    assert run("stream_chat.py", "Air scatters blue light.") == "Air scatters blue light.\n"
+    assert "Why is the sky blue?" in smol_tokenizer().decode(RUNNER.prompt)
+
+
+def test_structured_output(run):
+    printed = run("structured_output.py", '{"sentiment": "negative", "mentions_damage": true}')
+    assert printed == "Verdict(sentiment='negative', mentions_damage=True)\n"
+
+
+def test_sdk_batch(run):
+    assert run("sdk_batch.py", "Yes.") == "france: Yes.\nspider: Yes.\nrhyme: Yes.\n"
+
+
+def test_queue_job(run):
+    row = json.loads(run("queue_job.py", "Teal."))
+    assert row["response"]["body"]["choices"][0]["message"]["content"] == "Teal."
+
+
+def test_reviews(url, tmp_path, monkeypatch):
+    RUNNER.write("Good.")
+    monkeypatch.delenv("EMBERLINE_QUEUE_URL")
+    monkeypatch.delenv("EMBERLINE_STORE")
+    options = ["--template", "Classify: {text}", "--url", url, "--out", "out.csv"]
+    assert emberline("batch", "run", EXAMPLES / "reviews.csv", *options, cwd=tmp_path).returncode == 0
+    rows = csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines())
+    assert [(row["id"], row["response"]) for row in rows] == [(f"00{n}", "Good.") for n in (1, 2, 3)]
+
+
+def test_every_example_is_listed_and_has_a_test():
+    listing = (EXAMPLES / "README.md").read_text()
+    assert [path.name for path in EXAMPLES.glob("[!R]*.*") if f"]({path.name})" not in listing] == []
+    assert [path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
