@@ -21,7 +21,10 @@ export class ApiError extends Error {
 export async function call(path, options = {}) {
   for (;;) {
     const sent = authorization();
-    const response = await reach(path, { ...options, headers: { ...options.headers, ...(sent && { authorization: sent }) } });
+    const response = await reach(path, {
+      ...options,
+      headers: { ...options.headers, ...(sent && { authorization: sent }) },
+    });
     if (response.ok || response.type === "opaqueredirect") return response;
     const body = await response.json().catch(() => null);
     const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
@@ -48,14 +51,15 @@ export const withJson = (body, headers) => ({
 
 export const get = async (path) => (await call(path)).json();
 
-export const post = async (path, body = {}, headers = {}) => (await call(path, withJson(body, headers))).json();
+export const post = async (path, body = {}, headers = {}) =>
+  (await call(path, withJson(body, headers))).json();
 
 /** The lines of a reply that are not blank, as they arrive. */
 export async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   try {
-    for (let piece; !(piece = await reader.read()).done; ) {
+    for (let piece; !(piece = await reader.read()).done;) {
       const lines = (rest + piece.value).split("\n");
       rest = lines.pop();
       yield* lines.filter((line) => line.trim());
@@ -70,7 +74,12 @@ export async function* linesOf(response) {
 
 /** Resolves to the new file's id. `onProgress` hears the share that has been sent. */
 export async function upload(blob, filename, onProgress) {
-  const { id } = await post("uploads", { filename, purpose: "batch", bytes: blob.size, mime_type: "text/jsonl" });
+  const { id } = await post("uploads", {
+    filename,
+    purpose: "batch",
+    bytes: blob.size,
+    mime_type: "text/jsonl",
+  });
   const parts = [];
   for (let start = 0; start < blob.size; start += PART_BYTES) {
     onProgress(start / blob.size);

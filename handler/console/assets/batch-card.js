@@ -21,7 +21,9 @@ export class BatchCard {
     this.#onClick("csv", async () => setText(this.#parts.note, await saveCsv(this.#batch)));
     this.#onClick("jsonl", () => saveJsonl(this.#batch, { failed: false }));
     this.#onClick("errors", () => saveJsonl(this.#batch, { failed: true }));
-    this.#onClick("retry", async () => onRetry(await post(`batches/${id}/retry`, {}, { "idempotency-key": this.#retryKey })));
+    this.#onClick("retry", async () =>
+      onRetry(await post(`batches/${id}/retry`, {}, { "idempotency-key": this.#retryKey })),
+    );
     this.#onClick("cancel", async () => {
       if (!confirm("Cancel this batch? The lines that have finished are kept.")) return;
       this.show(await post(`batches/${id}/cancel`));
@@ -41,7 +43,10 @@ export class BatchCard {
     const counts = [`${completed.toLocaleString("en")} of ${counted(total, "line")} answered`];
     if (batch.usage) counts.push(counted(batch.usage.total_tokens, "token"));
     this.node.dataset.status = batch.status;
-    Object.assign(this.#parts.progress, { max: total || 1, value: completed + (batch.status === "completed" || this.isOpen ? failed : 0) });
+    Object.assign(this.#parts.progress, {
+      max: total || 1,
+      value: completed + (batch.status === "completed" || this.isOpen ? failed : 0),
+    });
     this.#setTexts({
       id: batch.id,
       name: batch.metadata?.name || batch.endpoint,
@@ -87,7 +92,9 @@ export class BatchCard {
     if (!this.#parts.failures.open) return;
     const batch = this.#batch;
     reporting(this.#parts.error, async () => {
-      const lines = (batch.errors?.data ?? []).map(({ line, message }) => labelledLine(line ? `line ${line}` : "file", message));
+      const lines = (batch.errors?.data ?? []).map(({ line, message }) =>
+        labelledLine(line ? `line ${line}` : "file", message),
+      );
       for await (const row of batch.errors ? [] : failedRows(batch)) {
         if (lines.length === MOST_FAILURES_SHOWN) {
           lines.push(labelledLine("…", "Download the failed lines to see the rest."));

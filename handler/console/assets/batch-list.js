@@ -45,7 +45,8 @@ async function update(change) {
     byId("no-batches").hidden = cards.size > 0;
   });
   clearTimeout(timer);
-  if (openIds().length && !isLockedOut) timer = setTimeout(() => document.hidden || refreshBatches(), POLL_MS);
+  if (openIds().length && !isLockedOut)
+    timer = setTimeout(() => document.hidden || refreshBatches(), POLL_MS);
 }
 
 /** Cards are changed in place, so that focus and open sections survive. Ids sort newest first. */

@@ -53,7 +53,10 @@ async function streamInto(reply, messages) {
   }
   if (!reason) throw new Error("The connection ended before the reply did.");
   if (!reply.text.data) throw new Error(`The model's reply has no text. Its finish reason is “${reason}”.`);
-  const facts = [usage && counted(usage.completion_tokens, "token"), reason === "length" && "reached the token limit"];
+  const facts = [
+    usage && counted(usage.completion_tokens, "token"),
+    reason === "length" && "reached the token limit",
+  ];
   following(() => (reply.note.textContent = facts.filter(Boolean).join(" · ")));
 }
 

@@ -1,7 +1,8 @@
 // How columns are matched and shown. A row's fields are a Map, so that any name is safe and order is kept.
 
 /** What is left of a name when case, spacing and Unicode form are set aside. */
-export const columnKey = (name) => name.normalize("NFKC").toUpperCase().toLowerCase().trim().split(/\s+/).join(" ");
+export const columnKey = (name) =>
+  name.normalize("NFKC").toUpperCase().toLowerCase().trim().split(/\s+/).join(" ");
 
 export function findColumn(fields, name) {
   if (fields.has(name)) return name;
@@ -12,6 +13,11 @@ export function findColumn(fields, name) {
 export const cellOf = (fields, name) => fields.get(findColumn(fields, name));
 
 /** Text stays as it is, a missing value is empty, and anything else is written as JSON. */
-export const cellText = (value) => (typeof value === "string" ? value : value == null ? "" : JSON.stringify(value));
+export const cellText = (value) =>
+  typeof value === "string" ? value : value == null ? "" : JSON.stringify(value);
 
-export const listNames = (names) => [...names].slice(0, 30).map((name) => `"${name.slice(0, 60)}"`).join(", ");
+export const listNames = (names) =>
+  [...names]
+    .slice(0, 30)
+    .map((name) => `"${name.slice(0, 60)}"`)
+    .join(", ");

@@ -10,4 +10,5 @@ export const defuse = (cell) => (FORMULA_START.test(cell) && !PLAIN_NUMBER.test(
 const quoted = (cell) => `"${defuse(cell ?? "").replaceAll('"', '""')}"`;
 
 /** Without the mark at its start, Excel reads the file in the system's legacy encoding. */
-export const csvBlob = (rows) => new Blob(["\ufeff", ...rows.map((cells) => `${cells.map(quoted).join(",")}\r\n`)], { type: "text/csv" });
+export const csvBlob = (rows) =>
+  new Blob(["\ufeff", ...rows.map((cells) => `${cells.map(quoted).join(",")}\r\n`)], { type: "text/csv" });

@@ -4,13 +4,15 @@ const SAVE_AS_UTF8 = "Save the file as UTF-8.";
 const COMMON_IN_UTF8 = /[\xa0-\xff\u2010-\u2027€\ufeff\u{1f300}-\u{1faff}]/u;
 // Nearly any bytes decode as Windows-1252, so other code pages are known by the nonsense that results:
 // unused bytes, words in another script, and accents from a Mac, DOS or Central Europe.
-const NOT_WESTERN = /[\x80-\x9f]|[À-ÿ]{4}|([^\x00-\x7f\xa0])(?!\1)[^\x00-\x7f\xa0]{4}|[a-z][ŽŠŸ\u201aƒ\u02c6]|[a-z][„‡³¹¿][a-z]/;
+const NOT_WESTERN =
+  /[\x80-\x9f]|[À-ÿ]{4}|([^\x00-\x7f\xa0])(?!\1)[^\x00-\x7f\xa0]{4}|[a-z][ŽŠŸ\u201aƒ\u02c6]|[a-z][„‡³¹¿][a-z]/;
 
 /** Every line of the text ends in a line feed alone. */
 export function decode(bytes) {
   const encoding = wideEncoding(bytes) ?? (strictly("utf-8", bytes) === null ? "Windows-1252" : "UTF-8");
   const text = encoding === "Windows-1252" ? legacyText(bytes) : strictly(encoding, bytes);
-  if (text === null) throw new Error(`The file starts as ${encoding} but is cut short or changes encoding. ${SAVE_AS_UTF8}`);
+  if (text === null)
+    throw new Error(`The file starts as ${encoding} but is cut short or changes encoding. ${SAVE_AS_UTF8}`);
   if (text.includes("\0")) throw new Error(`The file is not text, or mixes encodings. ${SAVE_AS_UTF8}`);
   // Joined files have a BOM in the middle, and DOS programs end a file with Ctrl-Z.
   return { encoding, text: text.replace(/\r\n?/g, "\n").replace(/(^|\n)[\ufeff\x1a]+/g, "$1") };
@@ -41,6 +43,7 @@ function legacyText(bytes) {
     throw new Error(`The file mixes UTF-8 with another encoding. ${SAVE_AS_UTF8}`);
   }
   const text = new TextDecoder("windows-1252").decode(bytes);
-  if (NOT_WESTERN.test(text)) throw new Error(`The file's encoding is not UTF-8, UTF-16 or Windows-1252. ${SAVE_AS_UTF8}`);
+  if (NOT_WESTERN.test(text))
+    throw new Error(`The file's encoding is not UTF-8, UTF-16 or Windows-1252. ${SAVE_AS_UTF8}`);
   return text;
 }

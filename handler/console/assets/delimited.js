@@ -2,7 +2,12 @@
 
 import { columnKey, listNames } from "./columns.js";
 
-const DELIMITERS = new Map([[",", "commas"], [";", "semicolons"], ["\t", "tabs"], ["|", "bars"]]);
+const DELIMITERS = new Map([
+  [",", "commas"],
+  [";", "semicolons"],
+  ["\t", "tabs"],
+  ["|", "bars"],
+]);
 const ONE_COLUMN = "\0"; // text never holds a NUL, so this leaves every line whole
 const SEP_LINE = /^"?sep=([^"\n])"?[,;\t]*(?=\n)/i;
 const SAMPLE_RECORDS = 50;
@@ -18,7 +23,10 @@ export function readDelimited(whole, isTabbed) {
   const delimiter = SEP_LINE.exec(whole)?.[1] ?? findDelimiter(text, isTabbed);
   const start = sample(text, delimiter);
   // In a table typed as `a, b`, the space is no part of a cell.
-  const isSpaced = start.length > 0 && isSpacedOut(start[0]) && start.every(({ cells }) => cells.slice(1).some((cell) => cell[0] === " "));
+  const isSpaced =
+    start.length > 0 &&
+    isSpacedOut(start[0]) &&
+    start.every(({ cells }) => cells.slice(1).some((cell) => cell[0] === " "));
   const [header, ...records] = readRecords(text, delimiter, isSpaced);
   return { rows: records.length ? nameCells(header, records) : [], delimiter: DELIMITERS.get(delimiter) };
 }
@@ -36,7 +44,9 @@ function findDelimiter(text, isTabbed) {
   }
   if (splitting.length) return (fitting[0] ?? splitting[0]).delimiter;
   if (tried.some(({ records }) => hasTitle(records))) {
-    throw new Error("The first line could be a header or a title. Remove a title; in one column, quote the cells.");
+    throw new Error(
+      "The first line could be a header or a title. Remove a title; in one column, quote the cells.",
+    );
   }
   return ONE_COLUMN;
 }
@@ -45,7 +55,12 @@ const areAlike = (records) => records.every(({ cells }) => cells.length === reco
 
 /** Whether a table starts below the first line, as against sentences that have commas in them. */
 function hasTitle(records) {
-  const table = records.slice(Math.max(0, records.findIndex(({ cells }) => cells.length > 1)));
+  const table = records.slice(
+    Math.max(
+      0,
+      records.findIndex(({ cells }) => cells.length > 1),
+    ),
+  );
   if (table.length < 2 || table[0].cells.length < 2) return false;
   const couldBeName = (cell) => cell.split(/\s+/).length <= 3 && !/[.?!]$/.test(cell);
   return filled(table[0].cells).every(couldBeName) && (areAlike(table) || !isSpacedOut(table[0]));
@@ -54,7 +69,8 @@ function hasTitle(records) {
 function sample(text, delimiter) {
   const records = [];
   try {
-    for (const record of readRecords(text, delimiter, false)) if (records.push(record) === SAMPLE_RECORDS) break;
+    for (const record of readRecords(text, delimiter, false))
+      if (records.push(record) === SAMPLE_RECORDS) break;
   } catch {
     // If this delimiter is chosen, reading the whole file reports the fault.
   }
@@ -72,7 +88,8 @@ function* readRecords(text, delimiter, isSpaced) {
       const start = at;
       if (text[at] === '"') {
         at = closingQuote(text, at) + 1;
-        if (!at || !endsCell(at)) throw badQuotes(line, at ? "is closed in the middle of a cell" : "is never closed");
+        if (!at || !endsCell(at))
+          throw badQuotes(line, at ? "is closed in the middle of a cell" : "is never closed");
         const cell = text.slice(start + 1, at - 1).replaceAll('""', '"');
         line += cell.split("\n").length - 1;
         record.cells.push(cell);
@@ -92,11 +109,16 @@ function closingQuote(text, opening) {
 }
 
 const badQuotes = (line, what) =>
-  new Error(`A quote opened on line ${line} ${what}. Put the whole cell in quotes, and write each quote inside it as "".`);
+  new Error(
+    `A quote opened on line ${line} ${what}. Put the whole cell in quotes, and write each quote inside it as "".`,
+  );
 
 function nameCells(header, all) {
   // Files that were joined repeat their header.
-  const repeatsHeader = ({ cells }) => cells.length > 1 && cells.length === header.cells.length && cells.every((cell, at) => cell === header.cells[at]);
+  const repeatsHeader = ({ cells }) =>
+    cells.length > 1 &&
+    cells.length === header.cells.length &&
+    cells.every((cell, at) => cell === header.cells[at]);
   const records = all.filter((record) => !repeatsHeader(record));
   const ragged = records.find(({ cells }) => cells.length !== header.cells.length);
   if (ragged) {
@@ -107,7 +129,10 @@ function nameCells(header, all) {
   }
   const columns = nameColumns(header, records);
   if (columns.length > 1 && records.length > 1) refuseMargins(records);
-  return records.map(({ line, cells }) => ({ line, fields: new Map(columns.map(([name, at]) => [name, cells[at]])) }));
+  return records.map(({ line, cells }) => ({
+    line,
+    fields: new Map(columns.map(([name, at]) => [name, cells[at]])),
+  }));
 }
 
 /** Pairs of a name and a position. Only the first column may hold data under no name, as pandas' index does. */
@@ -115,9 +140,15 @@ function nameColumns(header, records) {
   const columns = new Map();
   for (const [at, cell] of header.cells.entries()) {
     if (!cell.trim() && !records.some(({ cells }) => cells[at].trim())) continue;
-    if (!cell.trim() && at) throw new Error(`Column ${at + 1} has no name on line ${header.line}. Name it, or remove any title above the header.`);
+    if (!cell.trim() && at)
+      throw new Error(
+        `Column ${at + 1} has no name on line ${header.line}. Name it, or remove any title above the header.`,
+      );
     const name = cell.trim() || "column 1";
-    if (columns.has(columnKey(name))) throw new Error(`The header on line ${header.line} has two columns named ${listNames([name])}. Rename one.`);
+    if (columns.has(columnKey(name)))
+      throw new Error(
+        `The header on line ${header.line} has two columns named ${listNames([name])}. Rename one.`,
+      );
     columns.set(columnKey(name), [name, at]);
   }
   return [...columns.values()];
@@ -130,8 +161,10 @@ function refuseMargins(records) {
     const below = filled(records.slice(1, SAMPLE_RECORDS).map(({ cells }) => cells[at]));
     return below.length > 1 && below.every(isNumber);
   };
-  const notData = ({ line }, what) => new Error(`Line ${line} looks like a row of ${what}. Remove it or, if it is data, move it.`);
-  if (records[0].cells.every((cell, at) => !cell.trim() || (!isNumber(cell) && holdsNumbers(at)))) throw notData(records[0], "units");
+  const notData = ({ line }, what) =>
+    new Error(`Line ${line} looks like a row of ${what}. Remove it or, if it is data, move it.`);
+  if (records[0].cells.every((cell, at) => !cell.trim() || (!isNumber(cell) && holdsNumbers(at))))
+    throw notData(records[0], "units");
   const [label, ...figures] = filled(records.at(-1).cells);
   if (TOTAL.test(label) && figures.every(isNumber)) throw notData(records.at(-1), "totals");
 }

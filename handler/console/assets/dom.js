@@ -30,7 +30,9 @@ export async function reporting(alert, action) {
 
 /** The system prompt and the request fields that a form's options hold. */
 export function optionsOf(form) {
-  const given = ["max_tokens", "temperature"].map((name) => form.elements[name]).filter((input) => input.value);
+  const given = ["max_tokens", "temperature"]
+    .map((name) => form.elements[name])
+    .filter((input) => input.value);
   const settings = Object.fromEntries(given.map((input) => [input.name, input.valueAsNumber]));
   return { system: form.elements.system.value.trim(), settings };
 }

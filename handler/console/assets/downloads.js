@@ -17,7 +17,8 @@ export async function saveJsonl(batch, { failed }) {
   if (file) return save(await file.blob(), name);
   if (fileId && (await followRedirect(`v1/files/${fileId}/content`))) return;
   const lines = [];
-  for await (const line of resultLines(batch)) if (hasFailed(JSON.parse(line)) === failed) lines.push(line, "\n");
+  for await (const line of resultLines(batch))
+    if (hasFailed(JSON.parse(line)) === failed) lines.push(line, "\n");
   save(new Blob(lines), name);
 }
 
@@ -32,9 +33,17 @@ export async function saveCsv(batch) {
   const rows = [...(inputs ?? answers).keys()].filter((id) => answers.has(id));
   const cellsOf = (id) => inputs?.get(id) ?? new Map([["custom_id", id]]);
   const columns = [...new Set(rows.flatMap((id) => [...cellsOf(id).keys()]))];
-  const table = rows.map((id) => [...columns.map((name) => cellsOf(id).get(name)), ...ANSWER_COLUMNS.map((name) => answers.get(id)[name])]);
-  save(csvBlob([[...columns, ...ANSWER_COLUMNS.map((name) => unusedName(name, columns))], ...table]), fileName(batch, "results.csv"));
-  return inputs ? "" : "The input is out of this page's reach, so rows have their custom_id in place of their columns, and failed ones may come last.";
+  const table = rows.map((id) => [
+    ...columns.map((name) => cellsOf(id).get(name)),
+    ...ANSWER_COLUMNS.map((name) => answers.get(id)[name]),
+  ]);
+  save(
+    csvBlob([[...columns, ...ANSWER_COLUMNS.map((name) => unusedName(name, columns))], ...table]),
+    fileName(batch, "results.csv"),
+  );
+  return inputs
+    ? ""
+    : "The input is out of this page's reach, so rows have their custom_id in place of their columns, and failed ones may come last.";
 }
 
 /** Each line's cells, by custom_id. Null if the input is gone, behind a redirect, or no JSONL. */
@@ -55,7 +64,11 @@ async function inputCells({ input_file_id: id }) {
   return inputs;
 }
 
-const areCells = (cells) => Array.isArray(cells) && cells.every((pair) => Array.isArray(pair) && pair.length === 2 && pair.every((text) => typeof text === "string"));
+const areCells = (cells) =>
+  Array.isArray(cells) &&
+  cells.every(
+    (pair) => Array.isArray(pair) && pair.length === 2 && pair.every((text) => typeof text === "string"),
+  );
 
 function unusedName(name, columns) {
   const taken = new Set(columns.map(columnKey));
@@ -80,7 +93,10 @@ async function followRedirect(path) {
   const { port1, port2 } = new MessageChannel();
   await new Promise((resolve) => {
     port1.onmessage = resolve;
-    worker.postMessage({ ticket, url: new URL(path, document.baseURI).href, authorization: authorization() }, [port2]);
+    worker.postMessage(
+      { ticket, url: new URL(path, document.baseURI).href, authorization: authorization() },
+      [port2],
+    );
   });
   location.assign(ticket);
   return true;
@@ -90,8 +106,11 @@ let policy;
 
 async function startWorker() {
   policy ??= window.trustedTypes?.createPolicy("worker", { createScriptURL: () => WORKER });
-  const { active, waiting, installing } = await navigator.serviceWorker.register(policy?.createScriptURL("") ?? WORKER);
+  const { active, waiting, installing } = await navigator.serviceWorker.register(
+    policy?.createScriptURL("") ?? WORKER,
+  );
   const worker = active ?? waiting ?? installing;
-  while (!["activated", "redundant"].includes(worker.state)) await new Promise((resolve) => (worker.onstatechange = resolve));
+  while (!["activated", "redundant"].includes(worker.state))
+    await new Promise((resolve) => (worker.onstatechange = resolve));
   return worker.state === "activated" ? worker : null;
 }

@@ -12,7 +12,11 @@ const connect = () =>
   });
 
 // A browser cannot point at a bad value in a closed section.
-document.addEventListener("invalid", ({ target }) => target.closest("details")?.setAttribute("open", ""), true);
+document.addEventListener(
+  "invalid",
+  ({ target }) => target.closest("details")?.setAttribute("open", ""),
+  true,
+);
 
 byId("change-key").onclick = async () => (await askForKey()) && connect();
 connect();

@@ -10,7 +10,14 @@ import { parseTemplate } from "./template.js";
 
 const PREVIEWED_ROWS = 3;
 const PREVIEWED_CHARACTERS = 2000;
-const [form, picker, drop, template, alert, start] = ["batch-form", "file", "drop", "template", "batch-error", "start"].map(byId);
+const [form, picker, drop, template, alert, start] = [
+  "batch-form",
+  "file",
+  "drop",
+  "template",
+  "batch-error",
+  "start",
+].map(byId);
 const invitation = [byId("file-name").textContent, byId("file-facts").textContent];
 let chosen = null; // the file, which may still be being read
 let input = null;
@@ -29,8 +36,13 @@ async function choose(file) {
 
 function showInput() {
   const hasRows = Boolean(input && !input.ready);
-  const facts = [hasRows && counted(input.rows.length, "row"), ...(input?.facts ?? ["Drop or choose another file"])];
-  [byId("file-name").textContent, byId("file-facts").textContent] = chosen ? [chosen.name, facts.filter(Boolean).join(" · ")] : invitation;
+  const facts = [
+    hasRows && counted(input.rows.length, "row"),
+    ...(input?.facts ?? ["Drop or choose another file"]),
+  ];
+  [byId("file-name").textContent, byId("file-facts").textContent] = chosen
+    ? [chosen.name, facts.filter(Boolean).join(" · ")]
+    : invitation;
   drop.classList.toggle("filled", Boolean(chosen));
   byId("recipe").hidden = !hasRows;
   byId("launch").hidden = !input;
@@ -38,7 +50,9 @@ function showInput() {
   if (!hasRows) return;
   const { fields } = input.rows[0];
   byId("columns").replaceChildren(...[...fields.keys()].map(columnButton));
-  template.placeholder = hasOwnPrompt(fields) ? "Leave empty to use each row's own prompt" : `Summarise: {${[...fields.keys()].at(-1) ?? "column"}}`;
+  template.placeholder = hasOwnPrompt(fields)
+    ? "Leave empty to use each row's own prompt"
+    : `Summarise: {${[...fields.keys()].at(-1) ?? "column"}}`;
 }
 
 function columnButton(name) {
@@ -61,16 +75,22 @@ function preview() {
   start.disabled = true;
   return reporting(alert, () => {
     if (!input.ready && !template.value.trim() && !hasOwnPrompt(input.rows[0].fields)) return;
-    const lineOf = input.ready ? ({ fields }) => Object.fromEntries(fields) : (row, index) => batchLine(row, index, recipe());
+    const lineOf = input.ready
+      ? ({ fields }) => Object.fromEntries(fields)
+      : (row, index) => batchLine(row, index, recipe());
     const lines = input.rows.slice(0, PREVIEWED_ROWS).map(lineOf);
-    byId("preview").append(...lines.map(({ custom_id, body }) => labelledLine(cellText(custom_id), promptText(body))));
+    byId("preview").append(
+      ...lines.map(({ custom_id, body }) => labelledLine(cellText(custom_id), promptText(body))),
+    );
     start.disabled = false;
   });
 }
 
 function promptText(body) {
   const messages = Array.isArray(body?.messages) ? body.messages : [{ content: body?.prompt ?? body?.input }];
-  const text = messages.map((each) => (messages.length > 1 ? `${cellText(each?.role)}: ` : "") + cellText(each?.content)).join("\n");
+  const text = messages
+    .map((each) => (messages.length > 1 ? `${cellText(each?.role)}: ` : "") + cellText(each?.content))
+    .join("\n");
   if (!text) return "(Empty. This line will fail.)";
   return text.length > PREVIEWED_CHARACTERS ? `${text.slice(0, PREVIEWED_CHARACTERS)}…` : text;
 }
@@ -81,7 +101,8 @@ function requests() {
   const firstLines = new Map();
   const lines = input.rows.map((row, index) => {
     const line = batchLine(row, index, chosenRecipe);
-    if (firstLines.has(line.custom_id)) throw new Error(`Line ${row.line} repeats the custom_id of line ${firstLines.get(line.custom_id)}.`);
+    if (firstLines.has(line.custom_id))
+      throw new Error(`Line ${row.line} repeats the custom_id of line ${firstLines.get(line.custom_id)}.`);
     firstLines.set(line.custom_id, row.line);
     return `${JSON.stringify({ ...line, cells: [...row.fields].map(([name, value]) => [name, cellText(value)]) })}\n`;
   });
@@ -92,7 +113,10 @@ async function launch() {
   const name = [...chosen.name].slice(0, 255).join("");
   const endpoint = (input.ready && cellText(input.rows[0].fields.get("url"))) || CHAT;
   const showShare = (share) => (byId("uploaded").value = share);
-  uploaded ??= { key: randomId(), id: await upload(input.ready ?? requests(), input.ready ? name : `${name}.jsonl`, showShare) };
+  uploaded ??= {
+    key: randomId(),
+    id: await upload(input.ready ?? requests(), input.ready ? name : `${name}.jsonl`, showShare),
+  };
   const order = { input_file_id: uploaded.id, endpoint, completion_window: "24h", metadata: { name } };
   const batch = await post("batches", order, { "idempotency-key": uploaded.key });
   chosen = input = uploaded = null;

@@ -11,12 +11,13 @@ export const REQUEST_FIELDS = new Set(
   `add_generation_prompt best_of chat_template_kwargs echo frequency_penalty function_call functions
    ignore_eos logit_bias logprobs max_completion_tokens max_tokens min_p model n no_repeat_ngram_size
    parallel_tool_calls presence_penalty reasoning_effort repetition_penalty response_format seed stop
-   temperature tool_choice tools top_k top_logprobs top_p typical_p`.split(/\s+/),
+   structured_outputs temperature tool_choice tools top_k top_logprobs top_p typical_p`.split(/\s+/),
 );
 
 /** `index` counts rows from 0. What a row says for itself comes before the recipe. */
 export function batchLine(row, index, { template, system, settings, isJson }) {
-  if (isJson && isBatchLine(row.fields)) throw new Error(`Line ${row.line} is an OpenAI batch line. Those need a JSONL file of their own.`);
+  if (isJson && isBatchLine(row.fields))
+    throw new Error(`Line ${row.line} is an OpenAI batch line. Those need a JSONL file of their own.`);
   const own = isJson ? ownFields(row.fields, template) : new Map();
   const messages = template ? fromTemplate(row, template) : fromColumns(row);
   const body = { ...settings, ...Object.fromEntries([...own].filter(([key]) => REQUEST_FIELDS.has(key))) };
@@ -30,7 +31,9 @@ function fromTemplate({ line, fields }, template) {
   const values = template.columns.map((name) => {
     const column = findColumn(fields, name);
     if (column !== undefined) return cellText(fields.get(column));
-    throw new Error(`The template uses {${name}}, but line ${line} has no such column. Its columns are ${listNames(fields.keys())}. ${BRACE_ADVICE}`);
+    throw new Error(
+      `The template uses {${name}}, but line ${line} has no such column. Its columns are ${listNames(fields.keys())}. ${BRACE_ADVICE}`,
+    );
   });
   return values.some((value) => value.trim()) ? ask(fillTemplate(template, values)) : [];
 }
@@ -38,10 +41,14 @@ function fromTemplate({ line, fields }, template) {
 export const hasOwnPrompt = (fields) => ["prompt", "messages"].some((name) => findColumn(fields, name));
 
 function fromColumns({ line, fields }) {
-  if (!hasOwnPrompt(fields)) throw new Error(`Line ${line} has no "prompt" or "messages". Write a template that names the columns to use.`);
+  if (!hasOwnPrompt(fields))
+    throw new Error(
+      `Line ${line} has no "prompt" or "messages". Write a template that names the columns to use.`,
+    );
   const prompt = cellOf(fields, "prompt");
   let messages = cellOf(fields, "messages");
-  if (typeof messages === "string") messages = messages.trim() ? parseJson(messages, `"messages" on line ${line}`) : null;
+  if (typeof messages === "string")
+    messages = messages.trim() ? parseJson(messages, `"messages" on line ${line}`) : null;
   if (Array.isArray(messages)) return messages;
   if (Array.isArray(prompt) && prompt.every(isObject)) return prompt;
   if (messages != null || Array.isArray(prompt) || isObject(prompt)) {
@@ -58,8 +65,11 @@ function ownFields(fields, template) {
 }
 
 function withSystem(messages, system) {
-  const isNeeded = messages.length && !messages.some((message) => ["system", "developer"].includes(message?.role));
-  return isNeeded && system && typeof system === "string" ? [{ role: "system", content: system }, ...messages] : messages;
+  const isNeeded =
+    messages.length && !messages.some((message) => ["system", "developer"].includes(message?.role));
+  return isNeeded && system && typeof system === "string"
+    ? [{ role: "system", content: system }, ...messages]
+    : messages;
 }
 
 /** A row whose prompt is empty gets no messages, so it keeps its place and fails alone. */

@@ -11,10 +11,12 @@ const PACKED = /^(PK\x03\x04|PAR1|\x1f\ufffd)/;
 /** Gives `{rows, isJson, facts}`. A file in OpenAI's format has `ready`, its bytes, and only its first rows. */
 export async function readInput(file) {
   const head = await file.slice(0, HEAD_BYTES).text();
-  if (PACKED.test(head)) throw new Error(`The console reads CSV, TSV, JSONL and text. ${USE_COMMAND} for xlsx, Parquet or gzip.`);
+  if (PACKED.test(head))
+    throw new Error(`The console reads CSV, TSV, JSONL and text. ${USE_COMMAND} for xlsx, Parquet or gzip.`);
   const asItIs = readyBatch(head, file);
   if (asItIs) return asItIs;
-  if (file.size > MOST_BYTES) throw new Error(`The console reads tables of up to 100 MiB. ${USE_COMMAND} for this one.`);
+  if (file.size > MOST_BYTES)
+    throw new Error(`The console reads tables of up to 100 MiB. ${USE_COMMAND} for this one.`);
   const { text, encoding } = decode(new Uint8Array(await file.arrayBuffer()));
   const recoded = encoding !== "UTF-8" && readyBatch(text, new Blob([text]));
   if (recoded) return recoded;
@@ -26,11 +28,14 @@ export async function readInput(file) {
 function readyBatch(text, blob) {
   const rows = [];
   try {
-    for (const [at, line] of text.trimStart().split("\n", 3).entries()) rows.push(jsonRow(JSON.parse(line), at + 1));
+    for (const [at, line] of text.trimStart().split("\n", 3).entries())
+      rows.push(jsonRow(JSON.parse(line), at + 1));
   } catch {
     // The server checks every line, and names those that are wrong.
   }
-  return rows.length && isBatchLine(rows[0].fields) ? { rows, ready: blob, facts: ["OpenAI batch file, sent as it is"] } : null;
+  return rows.length && isBatchLine(rows[0].fields)
+    ? { rows, ready: blob, facts: ["OpenAI batch file, sent as it is"] }
+    : null;
 }
 
 /** A broken batch line counts, so that it is refused as one. An e-mail with a `body` does not. */
@@ -41,17 +46,25 @@ export function isBatchLine(fields) {
 }
 
 function readRows(text, name) {
-  if (/\.(jsonl?|ndjson)$/.test(name) || /^\s*(\[\s*)?\{\s*"/.test(text)) return { rows: readJson(text), isJson: true };
+  if (/\.(jsonl?|ndjson)$/.test(name) || /^\s*(\[\s*)?\{\s*"/.test(text))
+    return { rows: readJson(text), isJson: true };
   if (name.endsWith(".txt") && !/^\s*[^\n\t]*\t/.test(text)) {
-    return { rows: numberedLines(text).map(([line, prompt]) => ({ line, fields: new Map([["prompt", prompt]]) })) };
+    return {
+      rows: numberedLines(text).map(([line, prompt]) => ({ line, fields: new Map([["prompt", prompt]]) })),
+    };
   }
   return readDelimited(text, /\.(tsv|tab|txt)$/.test(name));
 }
 
-const numberedLines = (text) => text.split("\n").map((line, at) => [at + 1, line]).filter(([, line]) => line.trim());
+const numberedLines = (text) =>
+  text
+    .split("\n")
+    .map((line, at) => [at + 1, line])
+    .filter(([, line]) => line.trim());
 
 function readJson(text) {
-  if (text.trimStart().startsWith("[")) return parseJson(text, "The file").map((value, at) => jsonRow(value, at + 1));
+  if (text.trimStart().startsWith("["))
+    return parseJson(text, "The file").map((value, at) => jsonRow(value, at + 1));
   return numberedLines(text).map(([line, json]) => jsonRow(parseJson(json, `Line ${line}`), line));
 }
 
@@ -60,7 +73,8 @@ function jsonRow(value, line) {
   return { line, fields: new Map(Object.entries(value)) };
 }
 
-export const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value) && !JSON.isRawJSON?.(value);
+export const isObject = (value) =>
+  typeof value === "object" && value !== null && !Array.isArray(value) && !JSON.isRawJSON?.(value);
 
 export function parseJson(text, where) {
   try {
@@ -74,6 +88,7 @@ export function parseJson(text, where) {
 function keepDigits(key, value, context) {
   if (typeof value !== "number") return value;
   if (context?.source) return String(value) === context.source ? value : JSON.rawJSON(context.source);
-  if (Math.abs(value) > Number.MAX_SAFE_INTEGER) throw new Error("this browser would round one of its numbers.");
+  if (Math.abs(value) > Number.MAX_SAFE_INTEGER)
+    throw new Error("this browser would round one of its numbers.");
   return value;
 }

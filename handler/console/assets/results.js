@@ -18,7 +18,8 @@ export async function* resultLines(batch) {
     missing--;
     yield line;
   }
-  if (missing > 0) throw new Error("The results were cut short. Try again, or use `emberline batch results`.");
+  if (missing > 0)
+    throw new Error("The results were cut short. Try again, or use `emberline batch results`.");
 }
 
 export async function* failedRows(batch) {
@@ -33,12 +34,18 @@ export async function* failedRows(batch) {
 export function answerOf(row) {
   const body = row.response?.body ?? row;
   if (body.error) return { error: body.error.message };
-  if (body.choices) return { response: oneCell(body.choices.map(said)), finish_reason: body.choices[0].finish_reason };
-  if (body.output) return { response: oneCell([output(body.output)]), finish_reason: body.incomplete_details?.reason ?? body.status };
+  if (body.choices)
+    return { response: oneCell(body.choices.map(said)), finish_reason: body.choices[0].finish_reason };
+  if (body.output)
+    return {
+      response: oneCell([output(body.output)]),
+      finish_reason: body.incomplete_details?.reason ?? body.status,
+    };
   return { response: oneCell(body.data.map((item) => item.embedding)) };
 }
 
-const said = ({ message, text }) => (message?.tool_calls?.length ? message.tool_calls : (message?.content ?? text));
+const said = ({ message, text }) =>
+  message?.tool_calls?.length ? message.tool_calls : (message?.content ?? text);
 
 function output(items) {
   const calls = items.filter(({ type }) => type === "function_call");

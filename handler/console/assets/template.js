@@ -15,7 +15,7 @@ export function parseTemplate(template) {
   const [texts, columns] = [[""], []];
   let jsonDepth = 0; // a brace before a quote opens a JSON example, whose own braces need no doubling
   TOKEN.lastIndex = 0;
-  for (let match; (match = TOKEN.exec(template)); ) {
+  for (let match; (match = TOKEN.exec(template));) {
     let [token] = match;
     if (match.groups.column) {
       columns.push(match.groups.column.replace(EDGES, ""));
@@ -32,8 +32,10 @@ export function parseTemplate(template) {
     }
     texts[texts.length - 1] += token;
   }
-  if (!columns.length) throw new Error("The template names no column, so every row would be the same. Add a {column}.");
+  if (!columns.length)
+    throw new Error("The template names no column, so every row would be the same. Add a {column}.");
   return { texts, columns };
 }
 
-export const fillTemplate = ({ texts }, values) => texts.map((text, index) => text + (values[index] ?? "")).join("");
+export const fillTemplate = ({ texts }, values) =>
+  texts.map((text, index) => text + (values[index] ?? "")).join("");
