@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard emberline/model/native/*.[ch])
@@ -9,10 +10,10 @@ run: .venv/.run
 	$(BIN)/emberline serve
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow $(PARALLEL)
 
 test-localstack: .venv/.dev
 	$(BIN)/pytest -m localstack

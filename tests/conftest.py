@@ -23,6 +23,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     NO_PROXY="127.0.0.1,localhost",
 )
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # threads that spin while they wait crawl on a busy machine
 
 
 @pytest.fixture(scope="session")

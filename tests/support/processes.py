@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
+from filelock import FileLock
 
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -86,8 +87,9 @@ def tool_environment(name, *requirements, python=sys.executable):
     """The bin folder of a virtual environment for a tool whose pins clash with ours, made on first use."""
     folder = ROOT / f".venv-{name}"
     stamp = folder / "requirements.txt"
-    if not stamp.exists() or stamp.read_text().split() != list(requirements):
-        subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
-        stamp.write_text("\n".join(requirements))
+    with FileLock(f"{folder}.lock"):  # tests run in several processes
+        if not stamp.exists() or stamp.read_text().split() != list(requirements):
+            subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
+            subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
+            stamp.write_text("\n".join(requirements))
     return folder / "bin"
