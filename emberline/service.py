@@ -3,6 +3,7 @@
 from emberline.backends import Backend
 from emberline.backends.builtin import BuiltinBackend
 from emberline.backends.fallback import FallbackBackend
+from emberline.metrics import Load
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.embeddings import EmbeddingRequest
@@ -29,10 +30,16 @@ ENDPOINTS = {kind.path: kind for kind in _KINDS}
 
 
 class Service:
-    def __init__(self, settings: Settings, backend: Backend | None = None) -> None:
+    def __init__(
+        self, settings: Settings, backend: Backend | None = None, *, raise_load_errors: bool = False
+    ) -> None:
         self.names = settings.names
-        self.backend = backend or _choose_backend(settings)
+        self.backend = backend or _choose_backend(settings, raise_load_errors)
         self._settings = settings
+
+    @property
+    def load(self) -> Load | None:
+        return self.backend.load if isinstance(self.backend, BuiltinBackend) else None
 
     async def prepare(
         self, request: Request, priority: Priority = Priority.LIVE, names: ModelNames | None = None
@@ -62,18 +69,18 @@ class Service:
         return update
 
 
-def _choose_backend(settings: Settings) -> Backend:
+def _choose_backend(settings: Settings, raise_load_errors: bool) -> Backend:
     """The relays are imported only when used, since their HTTP and AWS clients slow down a start."""
     if settings.upstream_url:
         from emberline.backends.relay import upstream_backend
 
         return upstream_backend(settings, settings.upstream_url)
     if not settings.gpu_function:
-        return BuiltinBackend(settings)
+        return BuiltinBackend(settings, raise_load_errors=raise_load_errors)
     from emberline.backends.function import function_backend
 
     patient = function_backend(settings, settings.gpu_function)
     if not settings.cpu_fallback:
         return patient
     hasty = function_backend(settings.model_copy(update={"wake_seconds": 0}), settings.gpu_function)
-    return FallbackBackend(hasty, BuiltinBackend(settings, spare=True), patient)
+    return FallbackBackend(hasty, BuiltinBackend(settings, raise_load_errors=True), patient)

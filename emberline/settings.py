@@ -9,6 +9,11 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from emberline.protocol.models import ModelNames
 
+SERVER_ONLY = frozenset(
+    {"host", "port", "api_key_secret", "allow_anonymous", "cors_origins", "max_body_mb"}
+    | {"stall_seconds", "drain_seconds", "cloudwatch_metrics"}
+)
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -76,11 +81,26 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on."""
     api_key: SecretStr | None = None
-    """The bearer key that every API route needs."""
+    """The bearer key that every API route needs. With commas between several, any of them will do."""
     api_key_secret: str | None = None
-    """A Secrets Manager secret that holds the key."""
+    """A Secrets Manager secret that holds the key, or the keys."""
     allow_anonymous: bool = False
     """Serve with no key beyond loopback, or under Lambda."""
+    cors_origins: Annotated[tuple[str, ...], NoDecode] = ()
+    """The sites whose pages may call, such as https://example.com, with commas between them; * takes any."""
+    max_body_mb: int = Field(50, ge=1)
+    """The largest request body, files apart."""
+    stall_seconds: int = Field(60, ge=1)
+    """How long a caller may send or read nothing before it is dropped."""
+    drain_seconds: int = Field(25, ge=0)
+    """How long the calls under way may go on after SIGTERM."""
+
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """auto is text on a terminal, and JSON elsewhere."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """info logs every call but probes and batch polls."""
+    cloudwatch_metrics: bool = True
+    """Under Lambda, print metrics in CloudWatch's embedded format."""
 
     store: str = Field(".emberline", min_length=1)
     """Where files and batches are kept: a folder, or s3://bucket/prefix."""
@@ -97,7 +117,7 @@ class Settings(BaseSettings):
     input_prefixes: Annotated[tuple[str, ...], NoDecode] = ()
     """s3://bucket/prefix/ places, with commas between them, that a batch may read besides the inbox."""
 
-    @field_validator("model_aliases", "input_prefixes", mode="before")
+    @field_validator("model_aliases", "input_prefixes", "cors_origins", mode="before")
     @classmethod
     def _split_on_commas(cls, value: object) -> object:
         if isinstance(value, str):
@@ -111,6 +131,14 @@ class Settings(BaseSettings):
             raise ValueError("each must look like s3://bucket/prefix/")
         # Without its slash, s3://data would also open s3://data-private.
         return tuple(prefix.rstrip("/") + "/" for prefix in prefixes)
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_spell_them(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        origins = tuple(origin.lower().removesuffix("/") for origin in given)
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin) for origin in origins):
+            raise ValueError("each must look like https://example.com, with no path, or be *")
+        return origins
 
     @field_validator("chat_template")
     @classmethod
@@ -129,7 +157,7 @@ class Settings(BaseSettings):
     @field_validator("api_key")
     @classmethod
     def _refuse_blank_key(cls, key: SecretStr | None) -> SecretStr | None:
-        if key is not None and not key.get_secret_value().strip():
+        if key is not None and not _split_keys(key):
             raise ValueError("the key is blank")
         return key
 
@@ -144,6 +172,10 @@ class Settings(BaseSettings):
         return self
 
     @property
+    def api_keys(self) -> list[str]:
+        return _split_keys(self.api_key) if self.api_key else []
+
+    @property
     def model_is_folder(self) -> bool:
         return self.model.startswith(("/", ".", "~")) or Path(self.model).is_dir()
 
@@ -153,3 +185,7 @@ class Settings(BaseSettings):
         is_place = self.model_is_folder or self.model.startswith("s3://")
         default = Path(self.model).absolute().name if is_place else self.model
         return ModelNames(id=self.model_name or default, aliases=self.model_aliases)
+
+
+def _split_keys(keys: SecretStr) -> list[str]:
+    return [key.strip() for key in re.split(r"[,\n]", keys.get_secret_value()) if key.strip()]

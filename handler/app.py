@@ -1,23 +1,49 @@
 """The FastAPI app, the same under uvicorn and under Lambda."""
 
+from collections.abc import Callable
+
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 
 from batch.depot import Depot
 from emberline.service import Service
-from handler.auth import KeyCheck
+from handler.auth import KeyCheck, may_be_exposed
+from handler.bodies import BodyLimits
 from handler.console import console_routes
 from handler.errors import handle_errors
+from handler.exporting import metrics_routes
+from handler.observing import Observed
 from handler.routes.batches import batch_routes
 from handler.routes.files import file_routes, upload_routes
 from handler.routes.inference import inference_routes
+from handler.sites import SiteCheck
 
 
-def create_app(service: Service, depot: Depot, *, exposed: bool = False) -> FastAPI:
+def create_app(
+    service: Service, depot: Depot, *, exposed: bool = False, after_call: Callable[[], None] = lambda: None
+) -> FastAPI:
     """`exposed` says that strangers may reach it, so that having no key is a mistake."""
-    app = FastAPI(title="Emberline", docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="Emberline", docs_url=None, redoc_url=None, form_limits={"max_files": 4, "max_fields": 16}
+    )
     for router in (inference_routes(service), file_routes(depot), upload_routes(depot), batch_routes(depot)):
         app.include_router(router)
     app.include_router(console_routes())
+    app.include_router(metrics_routes(service))
     handle_errors(app)
-    app.add_middleware(KeyCheck, settings=depot.settings, exposed=exposed)
+    settings = depot.settings
+    # Each goes around those before it.
+    app.add_middleware(BodyLimits, settings=settings)
+    app.add_middleware(KeyCheck, settings=settings, exposed=exposed)
+    if not (exposed or may_be_exposed(settings)):
+        app.add_middleware(SiteCheck, settings=settings)
+    app.add_middleware(Observed, after_call=after_call)
+    if settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "x-should-retry", "retry-after", "content-disposition"],
+        )
     return app

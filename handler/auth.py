@@ -1,5 +1,6 @@
 """Who may call."""
 
+import hashlib
 import hmac
 import ipaddress
 
@@ -21,8 +22,8 @@ class KeyCheck:
 
     def __init__(self, app: ASGIApp, settings: Settings, exposed: bool) -> None:
         self._app = app
-        self._key = settings.api_key.get_secret_value().strip().encode() if settings.api_key else None
-        self._closed = exposed and not _may_be_exposed(settings)
+        self._digests = [_digest(key.encode()) for key in settings.api_keys]
+        self._closed = exposed and not may_be_exposed(settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
@@ -31,12 +32,14 @@ class KeyCheck:
     def _refusal(self, scope: Scope) -> ApiError | None:
         if self._closed:
             return Forbidden(f"This server has no API key. {_ADVICE}", code="api_key_not_set")
-        if self._key is None or scope["path"] in _OPEN_PATHS:
+        if not self._digests or scope["path"] in _OPEN_PATHS:
             return None
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             return Unauthorized("Send the API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
-        if not hmac.compare_digest(key.strip().encode("latin-1"), self._key):
+        # Digests, and every one of them: the time taken tells neither a key's length nor its place.
+        given = _digest(key.encode("latin-1").strip())
+        if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
             return Unauthorized("The API key is wrong.", code="invalid_api_key")
         return None
 
@@ -48,15 +51,20 @@ def with_secret_key(settings: Settings) -> Settings:
 
     with aws.aws_call("EMBERLINE_API_KEY_SECRET"):
         secret = aws.client("secretsmanager").get_secret_value(SecretId=settings.api_key_secret)
-    if not secret.get("SecretString", "").strip():
+    settings = settings.model_copy(update={"api_key": SecretStr(secret.get("SecretString", ""))})
+    if not settings.api_keys:
         raise SetupError("The secret that EMBERLINE_API_KEY_SECRET names is blank.")
-    return settings.model_copy(update={"api_key": SecretStr(secret["SecretString"])})
+    return settings
 
 
 def check_listening(settings: Settings, address: str) -> None:
-    if not (ipaddress.ip_address(address).is_loopback or _may_be_exposed(settings)):
+    if not (ipaddress.ip_address(address).is_loopback or may_be_exposed(settings)):
         raise SetupError(f"Refusing to listen on {settings.host or address} with no API key. {_ADVICE}")
 
 
-def _may_be_exposed(settings: Settings) -> bool:
+def may_be_exposed(settings: Settings) -> bool:
     return settings.api_key is not None or settings.allow_anonymous
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

@@ -1,6 +1,5 @@
 """The `emberline` command."""
 
-import logging
 import shlex
 import sys
 from typing import Annotated
@@ -9,11 +8,13 @@ import typer
 
 from batch.commands.actions import FAULT, REFUSED
 from batch.commands.cli import app as batch_commands
+from batch.depot import Depot
 from batch.worker.polling import work_until_signalled
-from emberline import checkpoints
-from emberline.flags import load_settings, with_settings
+from emberline import checkpoints, logs
+from emberline.flags import with_settings
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
-from emberline.settings import Settings
+from emberline.settings import SERVER_ONLY, Settings
+from handler.preflight import check_depot
 from infra.cli import app as infra_commands
 
 app = typer.Typer(
@@ -35,26 +36,34 @@ def serve(
     """Serve the API."""
     from handler.server import serve  # FastAPI is slow to import
 
-    _log_to_stderr()
+    logs.configure(settings)
     serve(settings, with_worker=worker)
 
 
 @app.command()
-@with_settings(leave_out={"host", "port", "api_key", "api_key_secret", "allow_anonymous"})
+@with_settings(leave_out=SERVER_ONLY | {"api_key"})
 def worker(settings: Settings) -> None:
     """Run batches from the queue."""
-    _log_to_stderr()
+    logs.configure(settings)
+    check_depot(Depot.open(settings))
     work_until_signalled(settings)
+
+
+@app.command()
+@with_settings()
+def doctor(settings: Settings) -> None:
+    """Check the key, port, store, queue, device, memory and model, and say what to do."""
+    from handler.doctor import examine
+
+    raise typer.Exit(0 if examine(settings) else FAULT)
 
 
 @app.command("lambda")
 def lambda_runtime() -> None:
     """Serve Lambda's calls, with real streaming. The EMBERLINE_* variables hold its settings."""
-    from handler.function import Function
     from handler.runtime.loop import run_runtime
 
-    _log_to_stderr()
-    run_runtime(lambda: Function.open(load_settings()))
+    run_runtime()
 
 
 @app.command()
@@ -74,9 +83,3 @@ def main() -> None:
     except (EmberlineError, OSError) as error:
         print(f"emberline: {error}", file=sys.stderr)
         sys.exit(REFUSED if isinstance(error, SetupError | InvalidRequest) else FAULT)
-
-
-def _log_to_stderr() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("emberline", "batch", "handler"):
-        logging.getLogger(package).setLevel(logging.INFO)

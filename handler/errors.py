@@ -1,16 +1,23 @@
 """Every failure, in OpenAI's envelope."""
 
 import json
+import logging
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from emberline.protocol.errors import ApiError, InvalidRequest
+from emberline import logs
+from emberline.protocol.errors import ApiError, InvalidRequest, Unavailable
+
+log = logging.getLogger(__name__)
+
+CALLER_LEFT = 499
 
 
 def error_response(error: ApiError) -> Response:
+    logs.note(error=error.code or error.type)
     # json.dumps escapes whatever it quotes from the request, even text that is not valid Unicode.
     return Response(json.dumps(error.envelope()), error.status, error.headers, "application/json")
 
@@ -21,9 +28,10 @@ def as_api_error(error: Exception) -> ApiError:
 
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ApiError)
-    @app.exception_handler(Exception)
-    async def failed(request: Request, error: Exception) -> Response:
-        return error_response(as_api_error(error))
+    async def failed(request: Request, error: ApiError) -> Response:
+        if isinstance(error, Unavailable) and error.code == "aws_unavailable":
+            log.warning("%s", error)  # the call's own line has only the code
+        return error_response(error)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
@@ -31,6 +39,8 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
+        if isinstance(error.__cause__, ApiError):  # FastAPI wraps what is raised while it reads a form
+            return error_response(error.__cause__)
         response = error_response(InvalidRequest(f"{error.detail}: {request.method} {request.url.path}"))
         response.status_code = error.status_code
         response.headers.update(error.headers or {})

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,11 +13,13 @@ from batch.pipeline.sweep import sweep
 from batch.queue import Delivery
 from batch.worker import off_loop
 from batch.worker.worker import Worker
+from emberline import logs
+from emberline.flags import load_settings
 from emberline.protocol.errors import InvalidRequest
 from emberline.service import Service
-from emberline.settings import Settings
 from handler.app import create_app
 from handler.auth import with_secret_key
+from handler.exporting import EmbeddedMetrics
 
 Event = dict[str, Any]
 
@@ -28,18 +31,29 @@ class Function:
         self.worker = worker
         self.most_batch_calls = math.inf  # the other call slots stay free for live traffic
         self._batch_calls = 0
+        name = worker.depot.settings.cloudwatch_metrics and os.environ.get("AWS_LAMBDA_FUNCTION_NAME")
+        self._after_call = EmbeddedMetrics(worker.service, name).flush if name else lambda: None
 
     @classmethod
-    def open(cls, settings: Settings) -> Self:
+    def open(cls, *, raise_load_errors: bool = False) -> Self:
+        logs.configure(settings := load_settings())
         settings = with_secret_key(settings)
-        return cls(Worker(Depot.open(settings), Service(settings)))
+        return cls(Worker(Depot.open(settings), Service(settings, raise_load_errors=raise_load_errors)))
 
     @cached_property
     def http(self) -> Mangum:
-        return Mangum(create_app(self.worker.service, self.worker.depot, exposed=True), lifespan="off")
+        app = create_app(self.worker.service, self.worker.depot, exposed=True, after_call=self._after_call)
+        return Mangum(app, lifespan="off")
 
     async def background(self, event: Event, context: Any) -> Event:
         """An SQS event, or the schedule that runs the sweep."""
+        try:
+            with logs.fields(request_id=getattr(context, "aws_request_id", None)):
+                return await self._work(event, context)
+        finally:
+            self._after_call()
+
+    async def _work(self, event: Event, context: Any) -> Event:
         seconds = context.get_remaining_time_in_millis() / 1000
         deadline = self.worker.depot.clock() + seconds - min(_HAND_OFF_SECONDS, seconds / 4)
         if _is_schedule(event):

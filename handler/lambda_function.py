@@ -4,7 +4,6 @@ import asyncio
 import functools
 from typing import Any
 
-from emberline.flags import load_settings
 from handler.function import Event, Function, is_background
 
 __all__ = ["handler"]
@@ -21,4 +20,4 @@ def handler(event: Event, context: Any) -> Event:
 @functools.cache
 def _function() -> tuple[Function, asyncio.AbstractEventLoop]:
     """Lives from one call to the next. The model is loaded by the first call that needs it."""
-    return Function.open(load_settings()), asyncio.new_event_loop()
+    return Function.open(), asyncio.new_event_loop()

@@ -9,14 +9,14 @@ from typing import Any, Literal
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
+from emberline import logs, metrics
 from emberline.protocol.errors import ApiError, OutOfTime
 from emberline.protocol.reply import Reply
-from handler.errors import as_api_error
+from handler.errors import CALLER_LEFT, as_api_error
 from handler.framing import Framing
 
 log = logging.getLogger(__name__)
 
-_CALLER_LEFT = 499
 _DEADLINE_MARGIN_SECONDS = 1
 
 
@@ -36,7 +36,7 @@ async def respond(
     building, leaving = asyncio.create_task(build()), asyncio.create_task(_until_disconnect(request))
     try:
         await asyncio.wait([building, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return building.result() if building.done() else Response(status_code=_CALLER_LEFT)
+        return building.result() if building.done() else Response(status_code=CALLER_LEFT)
     finally:
         building.cancel()
         leaving.cancel()
@@ -78,6 +78,9 @@ async def _frames(reply: Reply, framing: Framing, deadline: float | None) -> Asy
     except Exception as error:
         if not isinstance(error, ApiError):
             log.exception("A stream failed")
-        yield framing.frame(framing.failure(as_api_error(error), sent))
+        failure = as_api_error(error)
+        logs.note(error=failure.code or failure.type)
+        metrics.broken_streams.add()
+        yield framing.frame(framing.failure(failure, sent))
     else:
         yield framing.end

@@ -1,7 +1,9 @@
 """`emberline serve`: uvicorn, with the worker and the sweep on the same event loop."""
 
 import asyncio
+import errno
 import logging
+import signal
 import socket
 
 import uvicorn
@@ -14,6 +16,8 @@ from emberline.service import Service
 from emberline.settings import Settings
 from handler.app import create_app
 from handler.auth import check_listening, with_secret_key
+from handler.connections import WatchedConnection
+from handler.preflight import check_depot
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +25,8 @@ log = logging.getLogger(__name__)
 class Server(uvicorn.Server):
     def __init__(self, service: Service, depot: Depot, *, with_worker: bool) -> None:
         app = create_app(service, depot)
-        super().__init__(uvicorn.Config(app, lifespan="off", log_config=None, log_level="warning"))
+        http = WatchedConnection.lasting(depot.settings.stall_seconds)
+        super().__init__(uvicorn.Config(app, http=http, lifespan="off", log_config=None, log_level="warning"))
         self._worker = Worker(depot, service)
         self._with_worker = with_worker
         self._loops: list[asyncio.Task[None]] = []
@@ -35,19 +40,29 @@ class Server(uvicorn.Server):
             self._loops.append(asyncio.create_task(poll(worker)))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        seconds = self._worker.depot.settings.drain_seconds
+        log.info("Stopping: %d call(s) under way have %d s to finish", len(self.server_state.tasks), seconds)
         self._worker.stopping.set()  # shards are handed on while live calls finish
+        asyncio.get_running_loop().call_later(seconds, self._hang_up)
         await asyncio.gather(super().shutdown(sockets), *self._loops)
         self._worker.service.backend.close()
+
+    def _hang_up(self) -> None:
+        """Clients take this for an error, and it cancels the work as any disconnect does."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(settings: Settings, *, with_worker: bool) -> None:
     settings = with_secret_key(settings)
     with listen(settings) as listener:
-        server = Server(Service(settings), Depot.open(settings), with_worker=with_worker)
+        server = Server(Service(settings), check_depot(Depot.open(settings)), with_worker=with_worker)
         host, port = listener.getsockname()[:2]
         log.info(
             "Serving %s at http://%s:%d/v1", settings.names.id, f"[{host}]" if ":" in host else host, port
         )
+        # uvicorn ends by raising the signal again, which would make a clean stop look like a kill.
+        signal.signal(signal.SIGTERM, server.handle_exit)
         server.run([listener])
 
 
@@ -58,6 +73,8 @@ def listen(settings: Settings) -> socket.socket:
         check_listening(settings, str(address[0]))
         listener = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
-        raise SetupError(f"Cannot listen on {settings.host}:{settings.port}: {error.strerror}.") from error
+        is_taken = error.errno == errno.EADDRINUSE
+        reason = "the port is taken. Stop what holds it, or pass --port" if is_taken else error.strerror
+        raise SetupError(f"Cannot listen on {settings.host}:{settings.port}: {reason}.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # tokens must not wait for an ACK
     return listener

@@ -106,7 +106,7 @@ def _home(settings: Settings) -> Path:
 
 
 def _connect(settings: Settings, url: str | None) -> Client:
-    key = settings.api_key.get_secret_value() if settings.api_key else None
+    key = next(iter(settings.api_keys), None)
     return RemoteClient(url, key) if url else DirectClient(Depot.open(settings))
 
 

@@ -13,11 +13,11 @@ from batch.commands import actions
 from batch.formats.prompts import Recipe
 from emberline.flags import with_settings
 from emberline.protocol.errors import explain
-from emberline.settings import Settings
+from emberline.settings import SERVER_ONLY, Settings
 
 app = typer.Typer(help="Run and manage batches.", no_args_is_help=True)
 
-_running = with_settings(leave_out={"host", "port", "api_key_secret", "allow_anonymous"})
+_running = with_settings(leave_out=SERVER_ONLY | {"log_format", "log_level"})
 _reaching = {"store", "queue_url", "work_queue_url", "api_key", "model", "model_name", "model_aliases"}
 _managing = with_settings(leave_out=Settings.model_fields.keys() - _reaching)
 

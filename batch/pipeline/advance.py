@@ -1,5 +1,7 @@
 """Takes a batch as far as it can go without a model. Safe to repeat, and to run twice at once."""
 
+import logging
+
 from batch.depot import Depot
 from batch.messages import Advance, RunShard
 from batch.pipeline.assemble import assemble, refuse, wrap_up
@@ -8,7 +10,10 @@ from batch.pipeline.plan import plan
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.tally import read_progress
 from batch.record import Record
+from emberline import logs
 from emberline.protocol.batches import Batch
+
+log = logging.getLogger(__name__)
 
 
 def launch(depot: Depot, order: Order) -> None:
@@ -33,7 +38,10 @@ def advance(depot: Depot, batch_id: str) -> None:
     manifest = ledger.manifest() or plan(depot, ledger, order)
     final = refuse(depot, order, manifest) if manifest.errors else _finish(depot, ledger, order, manifest)
     if final:
-        wrap_up(depot, ledger, order, ledger.commit_end(final))
+        ended = ledger.commit_end(final)
+        with logs.fields(batch_id=batch_id, status=ended.status, **ended.request_counts.model_dump()):
+            log.info("A batch has ended")
+        wrap_up(depot, ledger, order, ended)
 
 
 def dispatch_again(depot: Depot, batch_id: str) -> None:
@@ -58,9 +66,9 @@ def _finish(depot: Depot, ledger: Ledger, order: Order, manifest: Manifest) -> B
         _dispatch_once(depot, ledger, unsealed)
         return None
     for shard in unsealed:
-        log = ShardLog(ledger, shard)
-        log.close(verdict.ending)
-        log.seal(ledger.lines(manifest, shard))
+        shard_log = ShardLog(ledger, shard)
+        shard_log.close(verdict.ending)
+        shard_log.seal(ledger.lines(manifest, shard))
     return assemble(depot, order, manifest, verdict, read_progress(ledger))
 
 

@@ -13,6 +13,7 @@ from batch.pipeline.ledger import OPEN, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.tally import read_progress
 from batch.record import Record
+from emberline import logs
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +34,11 @@ def sweep(depot: Depot, deadline: float = math.inf) -> None:
     for order in reversed(orders):  # oldest first
         if depot.clock() >= deadline:
             return
-        try:
-            _tend(depot, order)
-        except Exception:
-            log.exception("The sweep could not tend %s", order.id)
+        with logs.fields(batch_id=order.id):
+            try:
+                _tend(depot, order)
+            except Exception:
+                log.exception("The sweep could not tend a batch")
     needed = {order.source.key for order in orders}
     needed |= {content_key(order.only_ids_in) for order in orders if order.only_ids_in}
     for _ in delete_what_is_due(depot.store, depot.now(), needed.__contains__):

@@ -1,6 +1,7 @@
 """Takes messages from the queues, and runs shards through the request path."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
@@ -13,4 +14,7 @@ _THREADS = ThreadPoolExecutor(32, thread_name_prefix="batch")
 
 
 async def off_loop(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_THREADS, lambda: call(*args, **kwargs))
+    context = contextvars.copy_context()  # for the log's fields
+    return await asyncio.get_running_loop().run_in_executor(
+        _THREADS, lambda: context.run(call, *args, **kwargs)
+    )

@@ -9,7 +9,8 @@ from batch.pipeline.ledger import Line, Order
 from batch.pipeline.results import Result
 from batch.worker.claim import Claim
 from batch.worker.lanes import Lanes
-from emberline.protocol.errors import InvalidRequest, Unavailable
+from emberline import metrics
+from emberline.protocol.errors import ApiError, InvalidRequest, Unavailable
 from emberline.protocol.events import Priority
 from emberline.service import ENDPOINTS, Service
 
@@ -39,7 +40,7 @@ class Rounds:
         claim = self._claim
         while True:
             if (culprit := claim.blame.culprit) is not None:
-                claim.add(Result.unanswered(culprit, "line_failed", _CONVICTED))
+                self._add(Result.unanswered(culprit, "line_failed", _CONVICTED))
             if not (todo := self._todo()):
                 return
             width = claim.blame.next_width(min(len(todo), self._lanes.width))
@@ -88,11 +89,16 @@ class Rounds:
         try:
             request = self._request_type.parse(self._lines[line].body)
             reply = await self._service.prepare(request, Priority.BATCH, self._order.names)
-            self._claim.add(Result(line=line, status=200, body=await reply.whole()))
+            self._add(Result(line=line, status=200, body=await reply.whole()))
         except InvalidRequest as error:
-            self._claim.add(Result(line=line, status=error.status, body=error.envelope()))
+            self._add(Result(line=line, status=error.status, body=error.envelope()))
         except Unavailable:
             raise
         except Exception as error:
+            unforeseen = not isinstance(error, ApiError)
             # It may only have shared a step with the guilty line. A later round will tell.
-            log.warning("A line of %s failed, and will be tried again: %r", self._order.id, error)
+            log.warning("Line %d of the shard will be tried again: %s", line, error, exc_info=unforeseen)
+
+    def _add(self, result: Result) -> None:
+        self._claim.add(result)
+        metrics.batch_lines.add("completed" if result.succeeded else "failed")

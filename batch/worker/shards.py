@@ -51,7 +51,7 @@ class ShardRunner:
         if work is None:
             return None
         if work.order.names.id != self._service.names.id:
-            log.warning("Leaving %s to a worker that serves %s", work.order.id, work.order.names.id)
+            log.warning("Leaving the batch to a worker that serves %s", work.order.names.id)
             return min(_WRONG_MODEL_SECONDS, self._depot.settings.lease_seconds)
         await self._service.backend.wait_until_ready()  # first: a model that cannot load is no line's fault
         if wait := await off_loop(self._read_unless_claimed, work.log):
@@ -107,7 +107,7 @@ class ShardRunner:
             raise
         if len(claim.results) == len(lines):
             await claim.complete()
-            log.info("Finished shard %d of %s", work.log.shard, work.order.id)
+            log.info("Finished shard %d, with %d lines", work.log.shard, len(lines))
             return
         # A round counts as outlasting the deadline only if it had a fair share of the time.
         if self._stopping.is_set() or (rounds.round_began or 0) > halfway:

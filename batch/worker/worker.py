@@ -12,6 +12,7 @@ from batch.pipeline.advance import advance
 from batch.queue import Delivery
 from batch.worker import off_loop
 from batch.worker.shards import ShardRunner
+from emberline import logs
 from emberline.protocol.errors import InvalidRequest, Unavailable
 from emberline.service import Service
 
@@ -37,14 +38,15 @@ class Worker:
         """True if the message may be deleted. `on_room` is called once the worker could take another."""
         keep_hidden = asyncio.create_task(self._keep_hidden(delivery))
         again_in: float | None = min(_RETRY_SECONDS, self.depot.settings.lease_seconds)
-        try:
-            again_in = await self._act(delivery.body, deadline, on_room)
-        except* Unavailable as outage:
-            log.warning("A message will be tried again: %s", outage.exceptions[0])
-        except* Exception:
-            log.exception("A message failed, and will be tried again")
-        finally:
-            keep_hidden.cancel()
+        with logs.fields():  # which `_act` fills in
+            try:
+                again_in = await self._act(delivery.body, deadline, on_room)
+            except* Unavailable as outage:
+                log.warning("A message will be tried again: %s", outage.exceptions[0])
+            except* Exception:
+                log.exception("A message failed, and will be tried again")
+            finally:
+                keep_hidden.cancel()
         if again_in is not None:
             await self._hide(delivery, math.ceil(again_in))
         return again_in is None
@@ -55,7 +57,10 @@ class Worker:
     async def _act(self, body: str, deadline: float, on_room: Callable[[], None]) -> float | None:
         try:
             message = parse_message(body)
+            if isinstance(message, Advance | RunShard):
+                logs.note(batch_id=message.batch_id)
             if isinstance(message, RunShard):
+                logs.note(shard=message.shard)
                 return await self._shards.handle(message, deadline, on_room)
             async with self._job_seats:
                 on_room()

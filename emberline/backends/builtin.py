@@ -3,16 +3,21 @@
 import asyncio
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from emberline import logs
 from emberline.backends import Backend
+from emberline.backends.answers.admission import WaitingLine
 from emberline.backends.answers.embedding import Embedder
 from emberline.backends.answers.gate import Gate
 from emberline.backends.answers.generation import Generator
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine
+from emberline.engine.runner import OutOfMemory
+from emberline.metrics import Load
 from emberline.protocol.errors import EmberlineError, SetupError
 from emberline.protocol.events import Priority
 from emberline.protocol.reply import Reply
@@ -29,22 +34,28 @@ def _load_with_torch(settings: Settings) -> LoadedModel:
 
 
 class BuiltinBackend(Backend):
-    """A model that cannot be loaded ends the process. A `spare` raises `SetupError` instead."""
+    """A model that cannot be loaded ends the process, unless the waiters are to get a `SetupError`."""
 
     def __init__(
         self,
         settings: Settings,
         load: Callable[[Settings], LoadedModel] = _load_with_torch,
         *,
-        spare: bool = False,
+        raise_load_errors: bool = False,
     ) -> None:
-        self._spare = spare
+        self._raise_load_errors = raise_load_errors
         self._settings = settings
         self._load = load
-        self._thread = threading.Thread(target=self._own_the_model, name="engine", daemon=True)
+        self._thread = threading.Thread(target=self._own_the_model, name=logs.ENGINE_THREAD, daemon=True)
         self._starting = threading.Lock()
         self._answerer: Future[Generator | Embedder] = Future()
+        self._line = WaitingLine(settings.max_running + settings.max_waiting)
         self._engine: Engine | None = None
+        self._gate: Gate  # once it is ready
+
+    @property
+    def load(self) -> Load | None:
+        return self._gate.load if self.is_ready else None
 
     @property
     def is_ready(self) -> bool:
@@ -62,8 +73,13 @@ class BuiltinBackend(Backend):
             await asyncio.wrap_future(self._answerer)
 
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
-        await self.wait_until_ready()
-        return await self._answerer.result().prepare(request, priority)
+        with self._line.arriving(priority):
+            await self.wait_until_ready()
+            self._gate.check_size(request)
+            reply = await self._answerer.result().prepare(request, priority)
+            return self._line.seat(
+                request, priority, reply
+            )  # no other call runs after the last check of room
 
     def close(self) -> None:
         if self._engine and self.is_ready:
@@ -73,9 +89,10 @@ class BuiltinBackend(Backend):
     def _own_the_model(self) -> None:
         try:
             model = self._load(self._settings)
+            logs.adopt_model_libraries()
             engine = self._engine = Engine(model.runner, model.limits)
             engine.probe()
-            gate = Gate(engine, model, self._settings)
+            gate = self._gate = Gate(engine, model, self._line)
             self._answerer.set_result(
                 Embedder(gate, model, model.embedding)
                 if model.embedding
@@ -83,9 +100,25 @@ class BuiltinBackend(Backend):
             )
             engine.run()
         except BaseException as error:
-            log.critical("The engine cannot go on. %s", error, exc_info=not isinstance(error, EmberlineError))
-            if self._spare and not self.is_ready:
-                self._answerer.set_exception(SetupError(str(error)))
+            self._give_up(error)
+
+    def _give_up(self, error: BaseException) -> None:
+        if self.is_ready:
+            log.critical("The engine cannot go on. %s", error, exc_info=error)
+        else:
+            reason = _why_not_loaded(error, self._settings.model)
+            log.critical("%s", reason or "The model cannot be loaded.", exc_info=None if reason else error)
+            if self._raise_load_errors:
+                self._answerer.set_exception(SetupError(reason or f"The model cannot be loaded: {error!r}"))
                 return
-            # Lambda reads no health route: only a process that ends is replaced.
-            os._exit(1)
+        os._exit(1)  # Lambda reads no health route: only a process that ends is replaced
+
+
+def _why_not_loaded(error: BaseException, model: str) -> str | None:
+    """None for what only a traceback can explain."""
+    if isinstance(error, EmberlineError):
+        return str(error)
+    if isinstance(error, MemoryError | OutOfMemory) or re.search("out of memory|allocate memory", str(error)):
+        advice = "Free some, lower --kv-cache-mb, or choose a smaller model."
+        return f"There is too little memory for the model {model!r}. {advice}"
+    return None

@@ -7,7 +7,9 @@ EmberlineError
     │   ├── Unauthorized  401
     │   ├── Forbidden     403
     │   ├── NotFound      404
-    │   └── Conflict      409
+    │   ├── Stalled       408
+    │   ├── Conflict      409
+    │   └── TooLarge      413
     ├── OutOfTime         504
     └── Unavailable       503; not the request's fault, so worth retrying
         └── Overloaded    429
@@ -72,10 +74,19 @@ class NotFound(InvalidRequest):
     status = 404
 
 
+class Stalled(InvalidRequest):
+    status = 408
+    headers = {"Connection": "close"}
+
+
 class Conflict(InvalidRequest):
     status = 409
     # The SDK retries a 409 unless told not to, and ours never change their mind.
     headers = {"x-should-retry": "false"}
+
+
+class TooLarge(InvalidRequest):
+    status = 413
 
 
 class OutOfTime(ApiError):

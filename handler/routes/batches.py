@@ -8,6 +8,7 @@ from fastapi.responses import StreamingResponse
 from batch import ids
 from batch.batches import Batches
 from batch.depot import Depot
+from emberline import logs
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.pages import Page
 
@@ -20,7 +21,7 @@ def batch_routes(depot: Depot) -> APIRouter:
 
     @router.post("")
     def create_batch(body: BatchCreate, key: Key = None, retries: Retries = None) -> Batch:
-        return batches.create(body, key, retries)
+        return _noted(batches.create(body, key, retries))
 
     @router.get("")
     def list_batches(
@@ -46,3 +47,8 @@ def batch_routes(depot: Depot) -> APIRouter:
         return StreamingResponse(batches.results(batch_id), media_type="application/x-ndjson")
 
     return router
+
+
+def _noted(batch: Batch) -> Batch:
+    logs.note(batch_id=batch.id)
+    return batch

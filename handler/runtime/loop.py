@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import os
-from collections.abc import Callable
 from typing import Any, cast
 
 from batch.worker.polling import stop_on_signals, unless_stopped
@@ -16,15 +15,15 @@ from handler.runtime.streaming import StreamedCall
 log = logging.getLogger(__name__)
 
 
-def run_runtime(build: Callable[[], Function]) -> None:
+def run_runtime() -> None:
     if not (address := os.environ.get("AWS_LAMBDA_RUNTIME_API")):
         raise SetupError("AWS_LAMBDA_RUNTIME_API is not set. Outside Lambda, use `emberline serve`.")
-    asyncio.run(_run(RuntimeApi(address), build, int(os.environ.get("AWS_LAMBDA_MAX_CONCURRENCY", 0))))
+    asyncio.run(_run(RuntimeApi(address), int(os.environ.get("AWS_LAMBDA_MAX_CONCURRENCY", 0))))
 
 
-async def _run(api: RuntimeApi, build: Callable[[], Function], managed_slots: int) -> None:
+async def _run(api: RuntimeApi, managed_slots: int) -> None:
     try:
-        function = build()
+        function = Function.open(raise_load_errors=bool(managed_slots))
         # Managed Instances allow 900 s for this. An ordinary function has 10, and leaves it to a call.
         if managed_slots:
             await function.worker.service.backend.wait_until_ready()

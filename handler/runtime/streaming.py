@@ -22,7 +22,6 @@ class StreamedCall:
         self._incoming.put_nowait({"type": "http.request", "body": body})
         self._connection = AsyncExitStack()
         self._exchange: Exchange | None = None
-        self._is_complete = False
 
     async def run(self, app: ASGIApp, scope: Scope) -> None:
         # Managed Instances do not stop code at its deadline, so we do.
@@ -34,10 +33,9 @@ class StreamedCall:
             except Exception as error:
                 if self._exchange is None:
                     raise
-                log.exception("The call %s failed", self._invocation.aws_request_id)
-                if not self._is_complete:  # else the app has already answered with its own 500
-                    await self._exchange.finish_with(error)
-                    return
+                log.warning("The reply to %s broke off: %s", self._invocation.aws_request_id, error)
+                await self._exchange.finish_with(error)
+                return
             if self._exchange:
                 await self._exchange.finish()
 
@@ -47,7 +45,6 @@ class StreamedCall:
             await self._exchange.write(_opening(message))
         else:
             await self._exchange.write(message.get("body", b""))
-            self._is_complete = not message.get("more_body", False)
 
 
 def _opening(start: Message) -> bytes:

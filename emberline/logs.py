@@ -1,0 +1,107 @@
+"""Log lines: JSON for machines, text for a terminal, and in neither a prompt or a key."""
+
+import json
+import logging
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+from emberline.protocol.errors import ApiError, SetupError, Unavailable
+from emberline.settings import Settings
+
+ENGINE_THREAD = "engine"
+
+_fields: ContextVar[dict[str, object]] = ContextVar("log_fields")
+
+
+def configure(settings: Settings) -> None:
+    is_text = sys.stderr.isatty() if settings.log_format == "auto" else settings.log_format == "text"
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Text() if is_text else _Json())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    for package in ("emberline", "batch", "handler"):  # a library's debug lines would quote requests
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+
+
+def adopt_model_libraries() -> None:
+    """When imported, they give themselves handlers whose lines are not JSON."""
+    for library in map(logging.getLogger, ("transformers", "huggingface_hub")):
+        library.handlers, library.propagate = [], True
+
+
+@contextmanager
+def fields(**named: object) -> Iterator[None]:
+    """Every line that is logged inside carries these, in the tasks that are started there too."""
+    token = _fields.set(_fields.get({}) | named)
+    try:
+        yield
+    finally:
+        _fields.reset(token)
+
+
+def note(**named: object) -> None:
+    """Add to the innermost `fields`, for the lines that are still to come."""
+    _fields.get({}).update(named)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "timestamp": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": _message(record),
+            **_fields.get({}),
+        }
+        if trace := _trace(record):
+            line["traceback"] = trace
+        return json.dumps(line, default=str)
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        named = (f"{name}={value}" for name, value in _fields.get({}).items())
+        line = " ".join([self.formatTime(record, "%H:%M:%S"), record.levelname, _message(record), *named])
+        # A path must not be able to forge a line, or to steer the terminal.
+        shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+        return f"{shown}\n{_trace(record)}".rstrip()
+
+
+def _message(record: logging.LogRecord) -> str:
+    if not (isinstance(record.args, tuple) and record.args):
+        return record.getMessage().strip()
+    safe = (_describe(arg, record) if isinstance(arg, BaseException) else arg for arg in record.args)
+    return str(record.msg) % tuple(safe)
+
+
+def _trace(record: logging.LogRecord) -> str:
+    return "\n".join(_frames(record.exc_info[1], record, set())) if record.exc_info else ""
+
+
+def _frames(error: BaseException | None, record: logging.LogRecord, seen: set[int]) -> Iterator[str]:
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for earlier in (error.__cause__ or (None if error.__suppress_context__ else error.__context__), *members):
+        yield from _frames(earlier, record, seen)
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    yield f"Traceback (most recent call last):\n{stack}{_describe(error, record)}"
+
+
+def _describe(error: BaseException, record: logging.LogRecord) -> str:
+    """An exception's own words may quote a request, so they are kept only where they cannot."""
+    kind = type(error).__name__
+    if isinstance(error, Unavailable) and (error.code or "").startswith("upstream"):
+        return error.message.partition(": ")[0]  # the rest is the other server's
+    if isinstance(error, SetupError | Unavailable):
+        return str(error)
+    if isinstance(error, ApiError):
+        return f"{kind} ({error.code})"
+    if isinstance(error, OSError) or record.threadName == ENGINE_THREAD:  # which sees only numbers
+        return f"{kind}: {error}"
+    return kind

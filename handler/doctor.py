@@ -1,0 +1,122 @@
+"""`emberline doctor`: tries each thing that serving needs, and says what to do about what fails."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import closing
+
+from batch import ids
+from batch.depot import Depot
+from batch.messages import Advance
+from emberline.protocol.chat import ChatRequest
+from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
+from emberline.service import Service
+from emberline.settings import Settings
+from handler.auth import with_secret_key
+from handler.preflight import check_store
+from handler.server import listen
+
+_LEAST_FREE_MB = 256
+
+
+def examine(settings: Settings) -> bool:
+    """Prints a line for each check, and returns whether all passed."""
+    logging.disable()  # whatever matters is in those lines
+    is_local = not (settings.upstream_url or settings.gpu_function)
+    checks = [_access, _store, _queue, *([_device, _memory] if is_local else []), _model]
+    passed = [_run(check, settings) for check in checks]
+    return all(passed)
+
+
+def _run(check: Callable[[Settings], str], settings: Settings) -> bool:
+    name = check.__name__.removeprefix("_")
+    try:
+        print(f"ok    {name:7} {check(settings)}", flush=True)
+    except Exception as error:
+        cause = str(error) if isinstance(error, EmberlineError) else f"{type(error).__name__}: {error}"
+        print(f"FAIL  {name:7} {' '.join(cause.split())}\n{'':14}{_ADVICE[name]}", flush=True)
+        return False
+    return True
+
+
+def _access(settings: Settings) -> str:
+    settings = with_secret_key(settings)
+    listen(settings).close()
+    keyless = "no key, and open to all" if settings.allow_anonymous else "no key, so for this machine only"
+    keys = f"{len(settings.api_keys)} API key(s)" if settings.api_keys else keyless
+    return f"{settings.host}:{settings.port} is free; {keys}"
+
+
+def _store(settings: Settings) -> str:
+    check_store(depot := Depot.open(settings))
+    store, key = depot.store, f"doctor/{uuid.uuid4().hex}"
+    store.write(key, b"first")
+    try:
+        if store.create(key, b"second") or store.read(key) != b"first":
+            raise SetupError(f"{store.url} ignores If-None-Match, without which batches are not safe.")
+        if key not in store.keys("doctor/"):
+            raise SetupError(f"{store.url} does not list what was just written.")
+    finally:
+        store.delete([key])
+    return f"{store.url} can be written, read, listed and deleted from"
+
+
+def _queue(settings: Settings) -> str:
+    """The work queue is only looked at, since a message there would wake a GPU."""
+    depot = Depot.open(settings)
+    waiting = sum(queue.depth() for queue in {depot.jobs, depot.work})
+    probe = Advance(batch_id=ids.new_id(ids.BATCH, time.time()))  # of no batch: a worker would just drop it
+    depot.send(probe)
+    if delivery := depot.jobs.receive(hide_seconds=1):
+        depot.jobs.hide(delivery.receipt, 1)
+        if probe.batch_id in delivery.body:
+            depot.jobs.delete(delivery.receipt)
+    return f"{settings.queue_url or 'SQLite'} takes and gives messages; {waiting} waiting"
+
+
+def _device(settings: Settings) -> str:
+    from emberline.model import hardware
+
+    device = hardware.choose_device(settings.device)
+    dtype = str(hardware.choose_dtype(settings.dtype, device)).removeprefix("torch.")
+    return f"{device}, in {dtype}; {hardware.granted_cpus()} CPU(s)"
+
+
+def _memory(settings: Settings) -> str:
+    from emberline.model import hardware
+
+    free = hardware.free_bytes(device := hardware.choose_device(settings.device)) // hardware.MIB
+    if free < _LEAST_FREE_MB:
+        raise SetupError(f"{device} has {free} MB free, which is too little for any model.")
+    return f"{device} has {free:,} MB free"
+
+
+def _model(settings: Settings) -> str:
+    if settings.gpu_function:
+        return f"{settings.gpu_function} was not called, since that would wake a GPU"
+    service = Service(settings.model_copy(update={"wake_seconds": 0}), raise_load_errors=True)
+    with closing(service.backend):
+        asyncio.run(_ask(service))
+        pool = f"; its KV pool holds {load.kv_tokens:,} tokens" if (load := service.load) else ""
+    return f"{service.names.id} answers{pool}"
+
+
+async def _ask(service: Service) -> None:
+    try:
+        await (await service.prepare(ChatRequest.harmless())).whole()
+    except InvalidRequest as error:
+        if error.code != "unsupported_route":  # an embedding model, which has run a step by now
+            raise
+
+
+_ADVICE = {
+    "access": "Check --host, --port and the key. A secret needs secretsmanager:GetSecretValue.",
+    "store": "Check --store. S3 needs s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject.",
+    "queue": "Check --queue-url. SQS needs sqs:GetQueueAttributes, sqs:SendMessage, sqs:ReceiveMessage, "
+    "sqs:ChangeMessageVisibility and sqs:DeleteMessage.",
+    "device": "Check --device. A GPU needs its driver, and a build of torch with CUDA.",
+    "memory": "Free some memory, or give the container or function more.",
+    "model": "Check --model or --upstream-url. If memory is short, try a smaller model or --dtype bfloat16.",
+}
