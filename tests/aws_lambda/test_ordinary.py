@@ -44,3 +44,9 @@ def test_a_start_that_fails_tells_lambda_why(aws, tmp_path, settings, reason):
 def test_outside_lambda_it_points_to_serve(tmp_path):
     result = emberline("lambda", cwd=tmp_path)
     assert (result.returncode, "use `emberline serve`" in result.stderr) == (2, True)
+
+
+def test_on_managed_instances_a_model_that_cannot_load_tells_lambda_why(tmp_path):
+    with deployed(tmp_path, env={"AWS_LAMBDA_MAX_CONCURRENCY": "2"}, model="./nowhere") as function:
+        assert function.process.wait(120) != 0
+        assert "'./nowhere' does not exist" in function.service.init_error["errorMessage"]

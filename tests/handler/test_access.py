@@ -2,15 +2,17 @@
 
 import socket
 
+import boto3
 import httpx2
 import openai
 import pytest
 
 from batch.depot import Depot
+from emberline.flags import load_settings
 from emberline.protocol.errors import SetupError
 from emberline.service import Service
 from handler.app import create_app
-from handler.auth import check_listening
+from handler.auth import check_listening, with_secret_key
 from tests.support.processes import emberline
 from tests.support.scripted import EchoBackend
 from tests.support.serving import client_for, serving, settings_for
@@ -64,3 +66,88 @@ def test_a_taken_port_is_named(tmp_path):
         port = taken.getsockname()[1]
         result = emberline("serve", "--port", port, cwd=tmp_path, port=1)  # the flag outranks the variable
     assert (result.returncode, f"127.0.0.1:{port}" in result.stderr) == (2, True)
+
+
+def status_of(url, path="/v1/models", **headers):
+    return httpx2.get(
+        url + path, headers={name.replace("_", "-"): v for name, v in headers.items()}
+    ).status_code
+
+
+def test_any_of_several_keys_will_do_and_no_part_or_sum_of_them(tmp_path):
+    with serving(settings_for(store=str(tmp_path), api_key="old, new,\nthird,"), EchoBackend()) as url:
+        keys = ["old", "new", "third", "old, new", "ol", ","]
+        assert [status_of(url, authorization=f"Bearer {key}") for key in keys] == [200] * 3 + [401] * 3
+        assert status_of(url, authorization="Bearer") == 401
+        listed = emberline("batch", "list", "--url", url, cwd=tmp_path, api_key="new,retired")
+        assert listed.returncode == 0, listed.stderr
+
+
+def test_a_secret_may_hold_several_keys_but_not_none(aws):
+    secrets = boto3.Session().client("secretsmanager")
+    secrets.create_secret(Name=aws.bucket, SecretString="old\r\nnew\n")
+    assert with_secret_key(settings_for(api_key_secret=aws.bucket)).api_keys == ["old", "new"]
+    secrets.put_secret_value(SecretId=aws.bucket, SecretString=" , ")
+    with pytest.raises(SetupError, match="blank"):
+        with_secret_key(settings_for(api_key_secret=aws.bucket))
+
+
+def test_a_keyless_server_answers_only_this_machine_and_its_own_pages(tmp_path):
+    with serving(
+        settings_for(store=str(tmp_path), cors_origins="http://localhost:3000"), EchoBackend()
+    ) as url:
+        welcome = [
+            *({"host": host} for host in ("localhost:9", "LOCALHOST", "[::1]:9", "app.localhost")),
+            *({"origin": origin} for origin in (url, "http://localhost:3000")),
+            {"sec_fetch_site": "cross-site", "sec_fetch_dest": "document"},
+        ]
+        foreign = [
+            *(
+                {"host": host}
+                for host in ("example.com", "127.0.0.1.example.com", "localhost.example.com", "[")
+            ),
+            *({"origin": origin} for origin in ("https://example.com", "null", "http://127.0.0.1:1")),
+            {"host": "example.com", "origin": "http://example.com"},
+            {"sec_fetch_site": "cross-site", "sec_fetch_dest": "script"},
+        ]
+        assert [headers for headers in welcome if status_of(url, **headers) != 200] == []
+        assert [headers for headers in foreign if status_of(url, **headers) != 403] == []
+        form = {"files": {"file": b"a"}, "data": {"purpose": "batch"}}  # needs no preflight
+        assert (
+            httpx2.post(f"{url}/v1/files", headers={"origin": "https://example.com"}, **form).status_code
+            == 403
+        )
+
+
+@pytest.mark.parametrize("settings", [{"api_key": "k"}, {"allow_anonymous": True}])
+def test_a_server_that_may_be_exposed_takes_any_host_and_by_default_sends_no_cors(tmp_path, settings):
+    headers = {"host": "example.com", "origin": "https://example.org", "authorization": "Bearer k"}
+    with serving(settings_for(store=str(tmp_path), **settings), EchoBackend()) as url:
+        response = httpx2.get(f"{url}/v1/models", headers=headers)
+    assert (response.status_code, "access-control-allow-origin" in response.headers) == (200, False)
+
+
+def test_cors_lets_the_named_sites_ask_first_with_no_key_and_read_errors(tmp_path):
+    site = "https://app.example.com"
+    settings = settings_for(store=str(tmp_path), api_key="k", cors_origins="https://App.example.com/")
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,x-a"}
+    with serving(settings, EchoBackend()) as url:
+        ours, theirs = (
+            httpx2.options(f"{url}/v1/batches", headers=asking | {"origin": origin})
+            for origin in (site, "https://example.org")
+        )
+        refused = httpx2.get(f"{url}/v1/batches", headers={"origin": site})
+    allowed = [
+        (each.status_code, each.headers.get("access-control-allow-origin"))
+        for each in (ours, theirs, refused)
+    ]
+    assert allowed == [(200, site), (400, None), (401, site)]
+    assert "x-request-id" in refused.headers["access-control-expose-headers"]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"cors_origins": "example.com"}, {"cors_origins": "https://a.com/app"}, {"api_key": " ,"}]
+)
+def test_a_setting_that_could_never_match_is_refused(setting):
+    with pytest.raises(SetupError, match=next(iter(setting)).upper()):
+        load_settings(**setting)

@@ -72,7 +72,7 @@ class _Seated(Reply):
 
 
 def check_text_size(request: BackendRequest, context_length: int) -> None:
-    """Tokenizing takes a second and hundreds of megabytes for each megabyte, and all calls queue for it."""
+    """Tokenizing a huge text takes many times its size in memory, while all other calls wait their turn."""
     param, sizes = _text_sizes(request)
     longest = max(_ALWAYS_TOKENIZED, CHARACTERS_PER_TOKEN * context_length)
     if (size := max(sizes, default=0)) > longest:
