@@ -29,7 +29,7 @@ NO_CALLS_HOME = {
     "LANGSMITH_TRACING": "false",
     "LANGCHAIN_TRACING_V2": "false",
     "HF_DATASETS_OFFLINE": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_OFFLINE": "1",  # the server has fetched the model
 }
 
 
@@ -90,9 +90,9 @@ def test_lm_eval_scores_as_with_its_own_back_end(run):
 
 
 def test_embeddings_equal_those_of_sentence_transformers(run, tmp_path):
-    expected = np.array(run("with_sentence_transformers.py", MINILM, *TEXTS))
     with serve_process(tmp_path, model=MINILM) as (url, _):
         reply = openai.OpenAI(base_url=f"{url}/v1", api_key="unused").embeddings.create(
             model=MINILM, input=TEXTS
         )
+    expected = np.array(run("with_sentence_transformers.py", MINILM, *TEXTS))
     assert np.array([each.embedding for each in reply.data]) == pytest.approx(expected, abs=1e-4)
