@@ -7,6 +7,7 @@ from emberline.metrics import Load
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.embeddings import EmbeddingRequest
+from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.events import Priority
 from emberline.protocol.generation import GenerationRequest
 from emberline.protocol.models import ModelNames
@@ -50,7 +51,10 @@ class Service:
         """
         model = (names or self.names).resolve(request.model)
         if isinstance(request, TranslatedRequest):
-            return request.translate_back(await self.prepare(request.translate(), priority, names), model)
+            try:
+                return request.translate_back(await self.prepare(request.translate(), priority, names), model)
+            except InvalidRequest as error:
+                raise error.renamed(request.own_name(error.param)) if error.param else error from None
         defaults = self._server_defaults(request) if isinstance(request, GenerationRequest) else {}
         return await self.backend.prepare(request.model_copy(update={"model": model, **defaults}), priority)
 
@@ -63,9 +67,8 @@ class Service:
             if value is not None and getattr(request, name) is None
         }
         if (cap := settings.max_output_tokens) and (request.token_limit is None or request.token_limit > cap):
-            update[
-                "max_completion_tokens" if getattr(request, "max_completion_tokens", None) else "max_tokens"
-            ] = cap
+            is_newer = getattr(request, "max_completion_tokens", None)
+            update["max_completion_tokens" if is_newer else "max_tokens"] = cap
         return update
 
 

@@ -13,8 +13,12 @@ MODEL_SETTINGS = (
     "context_length",
     "max_output_tokens",
     "retention_days",
+    "response_role",
+    "tuned",
+    "log_level",
+    "cloudwatch_metrics",
 )
-FRONT_SETTINGS = ("input_prefixes", "wake_seconds", "cpu_fallback")
+FRONT_SETTINGS = ("input_prefixes", "wake_seconds", "cpu_fallback", "cors_origins")
 DEPLOYED_SETTINGS = ("model_name", *MODEL_SETTINGS, *FRONT_SETTINGS)
 
 ECR_IMAGE = re.compile(r"\d{12}\.dkr\.ecr\.(?P<region>[a-z0-9-]+)\.[a-z.]+/[a-z0-9._/-]+[:@][\w.:-]+")

@@ -57,6 +57,8 @@ class InvalidRequest(ApiError):
         if errors[0]["type"] == "missing" and param:
             message = f"Missing required parameter: '{param}'."
             return cls(message, param=param, code="missing_required_parameter")
+        if errors[0]["type"] == "too_short" and errors[0]["ctx"]["actual_length"] == 0:
+            reason = "it is empty"
         subject = f"value for '{param}'" if param else "request body"
         return cls(f"Invalid {subject}: {reason}.", param=param or None, code="invalid_value")
 

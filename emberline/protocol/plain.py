@@ -7,7 +7,6 @@ from pydantic import Field, model_validator
 
 from emberline.protocol.base import RequestModel, Text
 from emberline.protocol.completions import CompletionRequest
-from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.reply import Chunks, Json, Reply
 from emberline.protocol.translated import TranslatedRequest
 
@@ -34,10 +33,10 @@ class InferenceRequest(TranslatedRequest):
 
     def translate(self) -> CompletionRequest:
         fields = {"model": self.model, "prompt": self.prompt, "stream": self.stream}
-        try:
-            return CompletionRequest.parse(fields | self.parameters.model_dump())
-        except InvalidRequest as error:
-            raise error.renamed(f"parameters.{error.param}") from None
+        return CompletionRequest.parse(fields | self.parameters.model_dump())
+
+    def own_name(self, param: str) -> str:
+        return f"parameters.{param}" if param in Parameters.model_fields else param
 
     def translate_back(self, reply: Reply, model: str) -> Reply:
         return _InferenceReply(self.prompt, reply)

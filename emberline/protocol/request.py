@@ -54,6 +54,15 @@ def _look_up(value: object, path: str) -> object:
     return value
 
 
+def too_long(param: str, size: str, context_length: int) -> InvalidRequest:
+    """LangChain knows the case by the words of the first sentence, and LiteLLM by those of the second."""
+    message = (
+        f"The prompt is too long. This model's maximum context length is {context_length} tokens. "
+        f"However, your {param} resulted in {size}."
+    )
+    return InvalidRequest(message, param=param, code="context_length_exceeded")
+
+
 def _as_prompts(value: object) -> list[Prompt]:
     prompts = [value] if _is_prompt(value) else value
     if not (isinstance(prompts, list) and prompts and all(map(_is_prompt, prompts))):

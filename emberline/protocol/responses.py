@@ -7,7 +7,6 @@ from pydantic import ConfigDict, Field
 from emberline.protocol.base import RequestModel, Text
 from emberline.protocol.batches import Metadata
 from emberline.protocol.chat import ChatRequest
-from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.reply import Json, Reply
 from emberline.protocol.request import invalid, unsupported
 from emberline.protocol.responses_reply import ResponsesReply
@@ -80,19 +79,15 @@ class ResponsesRequest(TranslatedRequest):
             "logprobs": bool(self.top_logprobs) or _LOGPROBS in self.include or None,
             "stream_options": {"include_usage": True} if self.stream else None,
         }
-        try:
-            return ChatRequest.parse(fields)
-        except InvalidRequest as error:
-            raise error.renamed(_our_name(error.param)) if error.param else error from None
+        return ChatRequest.parse(fields)
+
+    def own_name(self, param: str) -> str:
+        renamed = (ours for chat, ours in _OUR_NAMES.items() if param.startswith(chat))
+        return next(renamed, param.replace("].function", "]"))
 
     def translate_back(self, reply: Reply, model: str) -> Reply:
         tools = [{"parameters": None, "strict": None} | tool for tool in self.tools]
         return ResponsesReply(reply, self.model_dump(include=_ECHOED) | {"model": model, "tools": tools})
-
-
-def _our_name(param: str) -> str:
-    renamed = (ours for chat, ours in _OUR_NAMES.items() if param.startswith(chat))
-    return next(renamed, param.replace("].function", "]"))
 
 
 def _messages(items: object) -> list[Json]:

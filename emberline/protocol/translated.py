@@ -13,3 +13,7 @@ class TranslatedRequest(ModelRequest, ABC):
 
     @abstractmethod
     def translate_back(self, reply: Reply, model: str) -> Reply: ...
+
+    @abstractmethod
+    def own_name(self, param: str) -> str:
+        """What this request calls a field of its translation."""

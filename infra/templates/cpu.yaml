@@ -27,6 +27,11 @@ Parameters:
   ContextLength: {Type: String, Default: ""}
   MaxOutputTokens: {Type: String, Default: ""}
   RetentionDays: {Type: String, Default: ""}
+  ResponseRole: {Type: String, Default: ""}
+  Tuned: {Type: String, Default: ""}
+  LogLevel: {Type: String, Default: ""}
+  CloudwatchMetrics: {Type: String, Default: ""}
+  CorsOrigins: {Type: String, Default: ""}
   InputPrefixes: {Type: String, Default: ""}
   GpuFunction: {Type: String, Default: ""}
   WakeSeconds: {Type: String, Default: ""}
@@ -118,6 +123,11 @@ Resources:
           EMBERLINE_CONTEXT_LENGTH: !Ref ContextLength
           EMBERLINE_MAX_OUTPUT_TOKENS: !Ref MaxOutputTokens
           EMBERLINE_RETENTION_DAYS: !Ref RetentionDays
+          EMBERLINE_RESPONSE_ROLE: !Ref ResponseRole
+          EMBERLINE_TUNED: !Ref Tuned
+          EMBERLINE_LOG_LEVEL: !Ref LogLevel
+          EMBERLINE_CLOUDWATCH_METRICS: !Ref CloudwatchMetrics
+          EMBERLINE_CORS_ORIGINS: !Ref CorsOrigins
           EMBERLINE_INPUT_PREFIXES: !Ref InputPrefixes
           EMBERLINE_GPU_FUNCTION: !Ref GpuFunction
           EMBERLINE_WAKE_SECONDS: !Ref WakeSeconds

@@ -33,6 +33,10 @@ Parameters:
   ContextLength: {Type: String, Default: ""}
   MaxOutputTokens: {Type: String, Default: ""}
   RetentionDays: {Type: String, Default: ""}
+  ResponseRole: {Type: String, Default: ""}
+  Tuned: {Type: String, Default: ""}
+  LogLevel: {Type: String, Default: ""}
+  CloudwatchMetrics: {Type: String, Default: ""}
 
 Conditions:
   MakesNetwork: !Equals [!Ref Subnets, ""]
@@ -113,6 +117,10 @@ Resources:
           EMBERLINE_CONTEXT_LENGTH: !Ref ContextLength
           EMBERLINE_MAX_OUTPUT_TOKENS: !Ref MaxOutputTokens
           EMBERLINE_RETENTION_DAYS: !Ref RetentionDays
+          EMBERLINE_RESPONSE_ROLE: !Ref ResponseRole
+          EMBERLINE_TUNED: !Ref Tuned
+          EMBERLINE_LOG_LEVEL: !Ref LogLevel
+          EMBERLINE_CLOUDWATCH_METRICS: !Ref CloudwatchMetrics
 
   WorkMapping:
     Type: AWS::Lambda::EventSourceMapping

@@ -70,6 +70,7 @@ def test_langchain_gets_structured_output_and_tool_calls(run):
     assert seen["function_calling"].keys() == {"city", "is_capital"}
     assert seen["streamed_calls"] == seen["calls"] == [["Place", seen["function_calling"]]]
     assert seen["after_the_result"]
+    assert "ContextOverflow" in seen["too_long"]
 
 
 def test_an_agent_calls_its_tool_and_then_answers(run):

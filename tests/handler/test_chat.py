@@ -131,6 +131,7 @@ def test_too_long_a_prompt_is_refused_with_both_numbers(url, stream):
     error = error_of(post(url, messages=user("word " * 600), stream=stream), 400)
     assert error["code"] == "context_length_exceeded"
     assert "maximum context length is 512" in error["message"]
+    assert "prompt is too long" in error["message"]
     assert "631 tokens" in error["message"]
 
 

@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.embeddings import EmbeddingRequest
-from emberline.protocol.errors import InvalidRequest, Overloaded, TooLarge
+from emberline.protocol.errors import Overloaded, TooLarge
 from emberline.protocol.events import Priority
 from emberline.protocol.reply import Chunks, Json, Reply
-from emberline.protocol.request import BackendRequest, Prompt
+from emberline.protocol.request import BackendRequest, Prompt, too_long
 
 CHARACTERS_PER_TOKEN = 32  # text averages four
 _ALWAYS_TOKENIZED = 100_000  # characters: that is quick, and an exact count makes the better error
@@ -76,12 +76,7 @@ def check_text_size(request: BackendRequest, context_length: int) -> None:
     param, sizes = _text_sizes(request)
     longest = max(_ALWAYS_TOKENIZED, CHARACTERS_PER_TOKEN * context_length)
     if (size := max(sizes, default=0)) > longest:
-        raise InvalidRequest(
-            f"This model's maximum context length is {context_length} tokens. However, your {param} "
-            f"resulted in {size:,} characters.",
-            param=param,
-            code="context_length_exceeded",
-        )
+        raise too_long(param, f"{size:,} characters", context_length)
     if sum(sizes) > (most := max(longest, MAX_TEXT_CHARACTERS)):
         message = f"'{param}' holds more than {most:,} characters in all. Split it, or use a batch."
         raise TooLarge(message, param=param, code="request_too_large")

@@ -10,9 +10,9 @@ from emberline.backends.answers.admission import WaitingLine, check_text_size
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine, Token
 from emberline.engine.sequence import Sequence
-from emberline.protocol.errors import ApiError, InvalidRequest
+from emberline.protocol.errors import ApiError
 from emberline.protocol.events import Priority
-from emberline.protocol.request import BackendRequest, invalid
+from emberline.protocol.request import BackendRequest, invalid, too_long
 
 MAX_UNREAD_TOKENS = 2048
 
@@ -114,12 +114,8 @@ class Gate:
         if not tokens:
             raise invalid(param, "it holds no tokens")
         if len(tokens) + needs_reply > most:
-            raise InvalidRequest(
-                f"This model's maximum context length is {most} tokens. However, your {param} resulted in "
-                f"{len(tokens)} tokens{', which leaves no room for a reply' * needs_reply}.",
-                param=param,
-                code="context_length_exceeded",
-            )
+            size = f"{len(tokens)} tokens{', which leaves no room for a reply' * needs_reply}"
+            raise too_long(param, size, most)
         self.check_id(max(tokens), param)
 
     def check_id(self, token: int, param: str) -> None:

@@ -30,4 +30,9 @@ called, (first, *rest) = caller.invoke([question]), caller.stream([question])
 seen |= {"calls": calls(called), "streamed_calls": calls(sum(rest, first))}
 result = ToolMessage("It is.", tool_call_id=called.tool_calls[0]["id"])
 seen["after_the_result"] = model.invoke([question, called, result]).content
+
+try:
+    model.invoke("word " * 9000)
+except Exception as error:
+    seen["too_long"] = type(error).__name__
 print(json.dumps(seen))
