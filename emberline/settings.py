@@ -46,7 +46,7 @@ class Settings(BaseSettings):
     kv_cache_mb: int | None = Field(None, ge=1)
     """The size of the KV pool. By default a share of the free memory."""
     max_running: int = Field(64, ge=1)
-    """The most sequences that the engine advances together."""
+    """The most sequences that the engine advances together. On a GPU the default is 256."""
     max_waiting: int = Field(256, ge=0)
     """How many live sequences may wait beyond those before calls get a 429."""
     step_tokens: int | None = Field(None, ge=1)
