@@ -141,7 +141,8 @@ def new_case(name, source, model, path):
 
     prompt = model.tokenizer.encode(TEXT) if name in REAL else noise(45)
     others = [prompt[: rng.choice([0, 20, 40])] + noise(rng.randint(1, 20)) for _ in range(16)]
-    stock = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+    attention = "eager" if name == "gemma2" else None  # older releases default to one that skips the softcap
+    stock = AutoModelForCausalLM.from_pretrained(source, dtype="float32", attn_implementation=attention)
     expected = {tuple(each): stock_greedy(stock, each, REPLY) for each in [prompt, others[0], others[-1]]}
     with torch.no_grad():
         logprobs = stock(torch.tensor([prompt]), use_cache=False).logits[0].log_softmax(-1)

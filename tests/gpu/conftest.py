@@ -1,6 +1,7 @@
 """Tests marked `gpu` run on a GPU, or on the CPU when TRITON_INTERPRET=1 is set before Triton is imported."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -26,8 +27,8 @@ def device():
 
 
 def hasten_the_interpreter(patch):
-    """It patches the whole language again at each call inside a kernel, which takes most of its time."""
-    from triton.runtime.interpreter import InterpretedFunction
+    """Most of its time goes on patching the language anew at each inner call, and on overflow checks."""
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     call, ready = InterpretedFunction.__call__, set()
 
@@ -38,6 +39,9 @@ def hasten_the_interpreter(patch):
         return call(self, *arguments, **options)
 
     patch.setattr(InterpretedFunction, "__call__", call_quickly)
+    patch.setattr(
+        interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)
+    )
 
 
 class RefusingToWait(TorchDispatchMode):

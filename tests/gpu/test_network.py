@@ -58,11 +58,19 @@ def test_a_graph_follows_each_step_and_its_padding_touches_only_the_scratch_bloc
             lengths[at] += 1
 
 
+@pytest.mark.slow
 def test_float16_passes_the_check(load):
     assert type(load(dtype="float16").runner.network).__name__ == "GraphedNetwork"
 
 
-@pytest.mark.parametrize("fault", [lambda mixed: mixed.roll(1, 1), lambda mixed: mixed * torch.nan, None])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(lambda mixed: mixed.roll(1, 1), id="wrong"),
+        pytest.param(lambda mixed: mixed * torch.nan, id="nan", marks=pytest.mark.slow),
+        pytest.param(lambda mixed: 1 / 0, id="raises"),
+    ],
+)
 def test_kernels_that_disagree_or_raise_give_way_to_plain_torch(load, plain, monkeypatch, caplog, fault):
     from emberline.model.gpu.pool import TritonPool
 
@@ -74,6 +82,7 @@ def test_kernels_that_disagree_or_raise_give_way_to_plain_torch(load, plain, mon
     assert reply(model) == reply(plain)
 
 
+@pytest.mark.slow
 def test_a_graph_that_ignores_its_step_is_not_used(load, monkeypatch, caplog):
     monkeypatch.setattr(graphs, "recorder", lambda device: lambda work: work().clone)
     assert type(load().runner.network).__name__ == "FusedDecoder"

@@ -26,7 +26,7 @@ class Card:
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
-            return cls((8, 6), 2)  # what the interpreter plays
+            return cls((8, 6), 1)  # what the interpreter plays
         properties = torch.cuda.get_device_properties(device)
         return cls((properties.major, properties.minor), properties.multi_processor_count)
 
