@@ -44,6 +44,8 @@ class HookedNetwork:
         self._model = model
         self._config = model.config.get_text_config(decoder=True)
         self._pool = pool
+        # GPT-2 reads the tokens back to look for padding, which no CUDA graph can do. Our row has none.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         if isinstance(pool, NativePool):
             use_native_products(model.get_decoder(), model.get_output_embeddings())
 
