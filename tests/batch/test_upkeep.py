@@ -43,7 +43,7 @@ def test_the_sweep_alone_ends_an_expired_batch(depot, messages_handled):
     drain(depot, most=messages_handled)
     depot.clock.now += DAY
     sweep(depot)
-    ended, finished = status(depot, batch), 32 if messages_handled else 0
+    ended, finished = status(depot, batch), 64 if messages_handled else 0
     assert (ended.status, ended.request_counts.completed, ended.expired_at) == (
         "expired",
         finished,
@@ -55,7 +55,7 @@ def test_the_sweep_alone_ends_an_expired_batch(depot, messages_handled):
 
 @pytest.mark.parametrize("messages_handled", [0, 1, 3, 5])
 def test_the_sweep_makes_up_for_lost_messages(depot, messages_handled):
-    batch = submit(depot, numbered(100))
+    batch = submit(depot, numbered(200))
     drain(depot, most=messages_handled)
     depot.jobs.messages, depot.work.messages = [], []
     assert not status(depot, batch).has_ended
@@ -133,11 +133,11 @@ def test_failed_lines_are_not_retried_on_another_model(depot):
 
 
 def test_a_status_poll_reads_no_results(depot):
-    batch = submit(depot, numbered(100))
+    batch = submit(depot, numbered(200))
     drain(depot, most=3)
     for key in [key for key in depot.store.keys("work/") if "/tally/" not in key]:
         del depot.store.objects[key]
-    assert status(depot, batch).request_counts.completed == 64
+    assert status(depot, batch).request_counts.completed == 128
 
 
 def test_a_file_that_no_planner_survives_still_ends(depot, monkeypatch):

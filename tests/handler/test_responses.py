@@ -61,6 +61,8 @@ def test_a_failure_in_mid_response_reaches_the_client(client, runner):
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
         ({"input": []}, "input"),
         ({"input": 7}, "input"),
+        ({"input": "word " * 600}, "input"),
+        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
         ({"text": {"format": {"type": "xml"}}}, "text.format"),
         ({"temperature": 9}, "temperature"),
         ({"top_k": "many"}, "top_k"),
