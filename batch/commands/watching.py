@@ -3,9 +3,6 @@
 import asyncio
 from datetime import datetime
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
 from batch.commands.client import Client
 from batch.worker import off_loop
 from emberline.protocol.batches import Batch
@@ -14,6 +11,10 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5  # seconds: on AWS, each poll of a long
 
 
 async def watch(client: Client, batch: Batch) -> None:
+    # Here, since every start of the server imports this file.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
     columns = (
         "{task.description}",
         BarColumn(),

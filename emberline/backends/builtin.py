@@ -1,6 +1,7 @@
 """The built-in engine as a backend: loaded once, on the thread that then runs it."""
 
 import asyncio
+import gc
 import logging
 import os
 import re
@@ -28,8 +29,12 @@ log = logging.getLogger(__name__)
 
 
 def _load_with_torch(settings: Settings) -> LoadedModel:
-    from emberline.model.loading import load_model  # seconds of imports, which only the model's users pay
-
+    gc.disable()  # the imports make many objects and no garbage: collecting would add half a second
+    try:
+        from emberline.model.loading import load_model  # seconds, which only the model's users pay
+    finally:
+        gc.freeze()
+        gc.enable()
     return load_model(settings)
 
 

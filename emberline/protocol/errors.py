@@ -49,7 +49,9 @@ class InvalidRequest(ApiError):
 
     def renamed(self, param: str) -> Self:
         """The same complaint, about the field that the caller really sent."""
-        return type(self)(self.message.replace(f"'{self.param}'", f"'{param}'"), param=param, code=self.code)
+        return type(self)(
+            self.message.replace(f"'{self.param}'", f"'{param}'", 1), param=param, code=self.code
+        )
 
     @classmethod
     def from_validation(cls, errors: Sequence[Mapping[str, Any]]) -> Self:

@@ -58,7 +58,7 @@ def too_long(param: str, size: str, context_length: int) -> InvalidRequest:
     """LangChain knows the case by the words of the first sentence, and LiteLLM by those of the second."""
     message = (
         f"The prompt is too long. This model's maximum context length is {context_length} tokens. "
-        f"However, your {param} resulted in {size}."
+        f"However, your '{param}' resulted in {size}."
     )
     return InvalidRequest(message, param=param, code="context_length_exceeded")
 

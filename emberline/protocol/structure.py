@@ -8,18 +8,10 @@ from pydantic import AfterValidator, Field, model_validator
 from emberline.protocol.base import RequestModel, Text, whole_unicode
 
 MAX_SCHEMA_CHARACTERS = 200_000
-MAX_SCHEMA_DEPTH = 100
 MAX_TOOLS = 128
 
 
-def _is_deeper(value: object, levels: int) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return levels < 0 or any(_is_deeper(each, levels - 1) for each in inner)
-
-
 def _bounded(value: Any) -> Any:
-    if _is_deeper(value, MAX_SCHEMA_DEPTH):
-        raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} deep")
     text = whole_unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise ValueError(f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters")

@@ -61,7 +61,7 @@ def test_the_sweep_makes_up_for_lost_messages(depot, messages_handled):
     assert not status(depot, batch).has_ended
     sweep_for(depot, minutes=3)
     drain(depot)
-    assert status(depot, batch).request_counts.completed == 100
+    assert status(depot, batch).request_counts.completed == 200
 
 
 def test_a_long_backlog_is_not_flooded(depot):

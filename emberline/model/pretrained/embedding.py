@@ -16,6 +16,7 @@ from emberline.engine.loaded import Embedding, LoadedModel
 from emberline.engine.runner import Chunk
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Draw, Sequence
+from emberline.model.hardware import naming_out_of_memory
 from emberline.model.pretrained import shape
 from emberline.settings import Settings
 
@@ -43,6 +44,7 @@ class EmbeddingRunner:
         self._stages = stages
 
     @torch.inference_mode()
+    @naming_out_of_memory()
     def run(self, chunks: list[Chunk]) -> list[Draw]:
         sequences = [chunk.sequence for chunk in chunks if chunk.catches_up]
         # Inputs within a factor of two in length share a call, which bounds the padding.

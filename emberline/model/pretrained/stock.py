@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from emberline.engine.runner import Chunk
 from emberline.engine.sequence import Draw, Sequence
+from emberline.model.hardware import naming_out_of_memory
 from emberline.model.packed import score_prompt
 from emberline.model.sampling import sample
 
@@ -40,6 +41,7 @@ class StockRunner:
         self._shared: _ComputedPrompt | None = None  # kept for the other choices of its request
 
     @torch.inference_mode()
+    @naming_out_of_memory()
     def run(self, chunks: list[Chunk]) -> list[Draw]:
         sequences = [chunk.sequence for chunk in chunks if chunk.catches_up]
         return [sample(self._next_logits(sequence), [sequence])[0] for sequence in sequences]
