@@ -50,7 +50,7 @@ class Settings(BaseSettings):
     max_waiting: int = Field(256, ge=0)
     """How many live sequences may wait beyond those before calls get a 429."""
     step_tokens: int | None = Field(None, ge=1)
-    """The most tokens computed in one step. By default 256 on a CPU and 4096 on a GPU."""
+    """The most tokens computed in one step. By default 192 on a CPU and 4096 on a GPU."""
 
     max_output_tokens: int | None = Field(None, ge=1)
     """A cap on the length of every reply."""

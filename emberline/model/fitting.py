@@ -13,7 +13,7 @@ from emberline.model.sampling import GPU_ROWS_AT_ONCE
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
-_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 4096
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 192, 4096  # a live call waits for up to two steps
 _CPU_SPARE_BYTES = 96 * MIB
 _GPU_RUNNING = 256
 _GPU_OVERHEAD = 768 * MIB  # kernels, cuBLAS, the graphs themselves, and what fragments waste
