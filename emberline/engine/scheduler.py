@@ -84,9 +84,11 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         self._promote_starved()
-        line = self._line()
+        line, live = self._line(), self._lines[Priority.LIVE]
+        # Batch lines sit out a step that a live call's first token waits for, which keeps that step short.
+        is_urgent = any(each.priority is Priority.LIVE and not each.output_length for each in live)
         chunks, budget = [], self._budget.spend()
-        for place, sequence in enumerate(line):
+        for place, sequence in enumerate(line[: len(live)] if is_urgent else line):
             if not budget or not self._make_room(sequence, line, place):
                 break
             start = sequence.computed

@@ -173,7 +173,9 @@ def test_a_live_call_takes_a_batch_lines_seat_at_once():
     bench.step()
     call = bench.add([9] * 5)
     bench.step()
-    assert [len(bench.heard[each]) for each in [call, *lines]] == [1, 2, 1, 0]
+    assert [len(bench.heard[each]) for each in [call, *lines]] == [1, 1, 1, 0]  # its first step is its own
+    bench.step()
+    assert [len(bench.heard[each]) for each in [call, *lines]] == [2, 2, 1, 0]
 
 
 def test_prompts_that_arrive_together_compute_their_prefix_once():

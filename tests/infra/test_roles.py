@@ -14,7 +14,6 @@ from botocore.exceptions import ClientError
 
 from batch.depot import DAY
 from emberline import checkpoints
-from emberline.flags import load_settings
 from emberline.protocol.errors import Unavailable
 from handler.function import Function
 from tests.infra.cloud import IMAGE
@@ -73,7 +72,9 @@ class Deployed:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in cloud.environment(template).items():
                 patch.setenv(name, value)
-            self.settings = settings = load_settings()
+            with self.recording():
+                self.function = Function.open()
+        self.settings = settings = self.function.worker.depot.settings
         mapped = {"JobsMapping": settings.queue_url, "WorkMapping": settings.work_queue_url}
         self.queues = [
             Aws(None, cloud.client("sqs"), "", url) for name, url in mapped.items() if name in resources
@@ -82,7 +83,6 @@ class Deployed:
             ("sqs", call, {"QueueUrl": each.queue_url}) for each in self.queues for call in CONSUMING
         ]
         with self.recording():
-            self.function = Function.open(settings)
             if not settings.gpu_function:
                 checkpoints.locate(settings)
                 self.function.worker.service.backend = EchoBackend()
