@@ -14,6 +14,7 @@ from botocore.exceptions import ClientError
 
 from batch.depot import DAY
 from emberline import checkpoints
+from emberline.flags import load_settings
 from emberline.protocol.errors import Unavailable
 from handler.function import Function
 from tests.infra.cloud import IMAGE
