@@ -49,7 +49,8 @@ Resources:
     Type: AWS::SecretsManager::Secret
     Properties:
       Description: !Sub The bearer key of ${AWS::StackName}
-      GenerateSecretString: {PasswordLength: 48, ExcludePunctuation: true}
+      # A comma would split it into two keys, and emulators ignore ExcludePunctuation.
+      GenerateSecretString: {PasswordLength: 48, ExcludePunctuation: true, ExcludeCharacters: ","}
 
   Logs:
     Type: AWS::Logs::LogGroup
