@@ -29,6 +29,7 @@ class S3Store:
         self._signer: S3Client = self.client
         if link_endpoint:
             self._signer = aws.client("s3", link_endpoint, signature_version="s3v4")
+        self._signer.meta.events.register("before-parameter-build.s3", _keep_regional_host)
 
     def create(self, key: str, data: bytes) -> bool:
         for pause in _CONFLICT_PAUSES:
@@ -112,3 +113,11 @@ class S3Store:
     def _download(self, body: Any) -> Iterator[bytes]:
         with aws.aws_call(self.url), body:
             yield from body.iter_chunks(CHUNK_BYTES)
+
+
+def _keep_regional_host(context: dict[str, Any], **_: Any) -> None:
+    """boto3 signs links for S3's global host, where those to a new bucket outside us-east-1 fail.
+
+    Virtual addressing would also prevent that, but would put the bucket in a custom endpoint's host name.
+    """
+    context["use_global_endpoint"] = False
