@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import logging
 
 from pydantic import SecretStr
 from starlette.datastructures import Headers
@@ -12,6 +13,9 @@ from emberline.protocol.errors import ApiError, Forbidden, SetupError, Unauthori
 from emberline.settings import Settings
 from handler.console import CONSOLE_PATHS
 from handler.errors import error_response
+from infra.keys import short_key_warning
+
+log = logging.getLogger(__name__)
 
 _OPEN_PATHS = frozenset({"/health", "/ready"}) | CONSOLE_PATHS
 _ADVICE = "Set EMBERLINE_API_KEY, or EMBERLINE_ALLOW_ANONYMOUS=true to serve anyone who can reach it."
@@ -55,6 +59,11 @@ def with_secret_key(settings: Settings) -> Settings:
     if not settings.api_keys:
         raise SetupError("The secret that EMBERLINE_API_KEY_SECRET names is blank.")
     return settings
+
+
+def warn_of_short_keys(settings: Settings) -> None:
+    if warning := short_key_warning(settings.api_keys):
+        log.warning(warning)
 
 
 def check_listening(settings: Settings, address: str) -> None:

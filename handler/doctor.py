@@ -17,6 +17,7 @@ from emberline.settings import Settings
 from handler.auth import with_secret_key
 from handler.preflight import check_store
 from handler.server import listen
+from infra.keys import short_key_warning
 
 _LEAST_FREE_MB = 256
 
@@ -43,6 +44,8 @@ def _run(check: Callable[[Settings], str], settings: Settings) -> bool:
 
 def _access(settings: Settings) -> str:
     settings = with_secret_key(settings)
+    if warning := short_key_warning(settings.api_keys):
+        print(f"WARN  access  {warning}", flush=True)
     listen(settings).close()
     keyless = "no key, and open to all" if settings.allow_anonymous else "no key, so for this machine only"
     keys = f"{len(settings.api_keys)} API key(s)" if settings.api_keys else keyless

@@ -18,7 +18,7 @@ from emberline.flags import load_settings
 from emberline.protocol.errors import InvalidRequest
 from emberline.service import Service
 from handler.app import create_app
-from handler.auth import with_secret_key
+from handler.auth import warn_of_short_keys, with_secret_key
 from handler.exporting import EmbeddedMetrics
 
 Event = dict[str, Any]
@@ -38,6 +38,7 @@ class Function:
     def open(cls, *, raise_load_errors: bool = False) -> Self:
         logs.configure(settings := load_settings())
         settings = with_secret_key(settings)
+        warn_of_short_keys(settings)
         return cls(Worker(Depot.open(settings), Service(settings, raise_load_errors=raise_load_errors)))
 
     @cached_property

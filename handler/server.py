@@ -5,17 +5,18 @@ import errno
 import logging
 import signal
 import socket
+from contextlib import suppress
 
 import uvicorn
 
 from batch.depot import Depot
 from batch.worker.polling import keep_sweeping, poll
 from batch.worker.worker import Worker
-from emberline.protocol.errors import SetupError
+from emberline.protocol.errors import SetupError, Unavailable
 from emberline.service import Service
 from emberline.settings import Settings
 from handler.app import create_app
-from handler.auth import check_listening, with_secret_key
+from handler.auth import check_listening, warn_of_short_keys, with_secret_key
 from handler.connections import WatchedConnection
 from handler.preflight import check_depot
 
@@ -32,8 +33,10 @@ class Server(uvicorn.Server):
         self._loops: list[asyncio.Task[None]] = []
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
         worker = self._worker
+        with suppress(Unavailable):  # loading the model will say what is wrong
+            worker.service.fingerprinter.look_at_files()
+        await super().startup(sockets)
         worker.service.backend.start()
         self._loops.append(asyncio.create_task(keep_sweeping(worker.depot, worker.stopping)))
         if self._with_worker:
@@ -55,6 +58,7 @@ class Server(uvicorn.Server):
 
 def serve(settings: Settings, *, with_worker: bool) -> None:
     settings = with_secret_key(settings)
+    warn_of_short_keys(settings)
     with listen(settings) as listener:
         server = Server(Service(settings), check_depot(Depot.open(settings)), with_worker=with_worker)
         host, port = listener.getsockname()[:2]

@@ -5,14 +5,16 @@ import logging
 import re
 import socket
 
+import boto3
 import pytest
 
 from emberline.backends.builtin import BuiltinBackend
 from emberline.protocol.errors import SetupError
 from handler.doctor import examine
+from handler.function import Function
 from tests.operations.running import json_lines
 from tests.support.http_server import Handler, http_server
-from tests.support.processes import SMOL, emberline
+from tests.support.processes import SMOL, emberline, serve_process, variables
 from tests.support.serving import settings_for
 
 
@@ -119,6 +121,38 @@ def test_the_doctor_names_every_fault_in_one_visit(aws, doctor, monkeypatch):
     failed = {name: words for name, (verdict, words) in checks.items() if verdict == "FAIL"}
     assert (is_well, failed.keys()) == (False, advice.keys())
     assert all(advice[name] in words for name, words in failed.items()), failed
+
+
+SPLIT_KEY = "a-long-and-random-secret,zq"
+
+
+def test_a_server_warns_of_a_short_key_as_it_starts(tmp_path):
+    with serve_process(tmp_path, until="health", api_key=SPLIT_KEY, upstream_url="http://127.0.0.1:9"):
+        said = (tmp_path / "serve.log").read_text()
+    [warning] = [each for each in json_lines(said) if "SHORT API KEY" in each["message"]]
+    assert (warning["level"], "key 2." in warning["message"]) == ("WARNING", True)
+    assert not re.search("random-secret|zq", said)
+
+
+@pytest.mark.parametrize(
+    ("key", "warnings"),
+    [(SPLIT_KEY, 1), ("zq" + "x" * 13, 1), ("zq" * 8, 0), ("zq" * 8 + ",\n" + "y" * 16, 0)],
+)
+def test_a_function_warns_of_a_short_key_in_its_secret(aws, monkeypatch, caplog, key, warnings):
+    boto3.Session().client("secretsmanager").create_secret(Name=aws.bucket, SecretString=key)
+    for name, value in variables(aws.settings | {"api_key_secret": aws.bucket}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("emberline.logs.configure", lambda settings: None)
+    Function.open()
+    assert caplog.text.count("SHORT API KEY") == warnings
+    assert not re.search("random-secret|zq", caplog.text)
+
+
+def test_the_doctor_warns_of_a_short_key_and_still_passes(tmp_path):
+    result = emberline("doctor", cwd=tmp_path, port=0, api_key=SPLIT_KEY, gpu_function="asleep")
+    assert result.returncode == 0, result.stdout
+    assert re.search(r"^WARN +access +SHORT API KEY.* 2 keys", result.stdout, re.MULTILINE)
+    assert not re.search("random-secret|zq", result.stdout + result.stderr)
 
 
 class Denying(Handler):
