@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from emberline import vetting
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
@@ -17,6 +18,7 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", 
 
 def locate(settings: Settings) -> str | Path:
     """What to hand to `from_pretrained`."""
+    vetting.check_not_a_file(settings.model)
     if settings.model.startswith("s3://"):
         return _download(settings.model)
     if not settings.model_is_folder:
@@ -34,10 +36,13 @@ def bake(settings: Settings, out: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     # Inside the folder, so that a download is moved into place and not copied.
     with tempfile.TemporaryDirectory(prefix=".bake-", dir=folder) as scratch:
-        files = _files_in(source if isinstance(source, Path) else _fetch(source, Path(scratch)))
+        whole = source if isinstance(source, Path) else _fetch(source, Path(scratch))
+        vetting.check_kind(settings.model, whole)
+        vetting.check_whole(settings.model, whole)
+        files = _files_in(whole)
         if _CONFIG not in files:
             raise SetupError(f"There is no model at {settings.model}: it has no {_CONFIG}.")
-        if strays := sorted((_files_in(folder) if folder else _objects_at(out)).keys() - files.keys()):
+        if strays := sorted((_files_in(folder) if folder else objects_at(out)).keys() - files.keys()):
             # Another model's weights could be loaded in place of these.
             raise SetupError(
                 f"{out} holds files of something else, such as {strays[0]}. Choose an empty place."
@@ -65,6 +70,7 @@ def _fetch(model: str, folder: Path) -> Path:
             raise SetupError(f"The model {model!r} cannot be fetched: {reason}") from error
         if any(folder.glob(weights)):
             return folder
+    vetting.check_kind(model, folder)  # which may know why
     raise SetupError(f"The model {model!r} has no weights that transformers can load.")
 
 
@@ -73,7 +79,7 @@ def _files_in(folder: Path) -> dict[str, Path]:
     return {name: path for name, path in paths.items() if _is_plain(name)}
 
 
-def _objects_at(url: str) -> dict[str, Any]:
+def objects_at(url: str) -> dict[str, Any]:
     from emberline import aws
 
     s3, (bucket, prefix) = aws.client("s3"), aws.split_s3_url(url)
@@ -112,7 +118,7 @@ def _download(url: str) -> Path:
     from emberline import aws
 
     s3, (bucket, prefix) = aws.client("s3"), aws.split_s3_url(url)
-    if _CONFIG not in (objects := _objects_at(url)):
+    if _CONFIG not in (objects := objects_at(url)):
         raise SetupError(f"There is no model at {url}: it has no {_CONFIG}.")
     # Named after the content, so that a restart reuses it and a changed model does not.
     version = hashlib.sha256(ascii([(name, entry["ETag"]) for name, entry in objects.items()]).encode())

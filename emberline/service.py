@@ -3,6 +3,7 @@
 from emberline.backends import Backend
 from emberline.backends.builtin import BuiltinBackend
 from emberline.backends.fallback import FallbackBackend
+from emberline.fingerprint import Fingerprinter
 from emberline.metrics import Load
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
@@ -36,6 +37,7 @@ class Service:
     ) -> None:
         self.names = settings.names
         self.backend = backend or _choose_backend(settings, raise_load_errors)
+        self.fingerprinter = Fingerprinter(settings)
         self._settings = settings
 
     @property

@@ -5,6 +5,7 @@ import sys
 import time
 import uuid
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,21 +15,22 @@ from batch.commands import output
 from batch.commands.client import Client, DirectClient
 from batch.commands.local import LocalClient
 from batch.commands.remote import RemoteClient
-from batch.commands.resuming import exclusive, resume_or_start, start
+from batch.commands.resuming import Run
 from batch.commands.staging import Staged, stage
 from batch.commands.watching import summary, watch
 from batch.depot import Depot
 from batch.formats.jsonl import dump_line
 from batch.formats.prompts import Recipe
 from batch.formats.writing import check_writable
-from emberline.protocol.batches import Batch
+from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.errors import SetupError
 from emberline.protocol.models import ModelNames
 from emberline.settings import Settings
 
 SUCCESS, FAULT, REFUSED, SOME_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
-_SHAPING_REPLIES = {
+# With its requests, these name a local command's bookmark. Changing the set would lose the stored runs.
+_NAMING_A_RUN = {
     "model",
     "upstream_url",
     "upstream_model",
@@ -38,29 +40,30 @@ _SHAPING_REPLIES = {
 }
 
 
-def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Path) -> int:
+def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Path, *, fresh: bool) -> int:
     _check_output(out, file)
-    home = _home(settings)
     with _stage(settings, url, file, recipe) as staged, TemporaryDirectory() as scratch:
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
-        identity = ids.digest(
-            staged.checksum(),
-            url or settings.model_dump_json(include=_SHAPING_REPLIES, exclude_defaults=True),
-        )
-        with exclusive(home, identity):
-            batch = _see_through(client, resume_or_start(client, staged, home, identity))
-        if batch.has_ended and not batch.errors:
-            output.write_beside_input(out, staged, client, batch, recipe.reply_fields)
-            _tell(f"Wrote {out}")
-            if batch.request_counts.failed:
-                _tell(f"To run the failed lines again: emberline batch retry {batch.id} --out FILE")
-    return _exit_code(batch) if batch.has_ended else _interrupted()
+        run = _run_of(settings, url, client, staged.checksum())
+        with run.exclusive():
+            create = partial(_start, client, staged)
+            batch = run.resume_or_start(lambda: client.upload(staged), create, fresh=fresh)
+            batch = _see_through(client, run, batch)
+        if not batch.has_ended:
+            return _interrupted()
+        if batch.errors:
+            return REFUSED
+        errors = output.write_beside_input(out, staged, client, batch, recipe.reply_fields)
+    _tell(f"Wrote {out}")
+    if batch.request_counts.failed:
+        _tell(f"To run the failed lines again: emberline batch retry {batch.id} --out FILE")
+    return _exit_code(batch, errors)
 
 
 def submit(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> int:
     client = _connect(settings, url)
     with _stage(settings, url, file, recipe) as staged:
-        return _hand_in(settings, url, start(client, staged, client.upload(staged)))
+        return _hand_in(settings, url, _start(client, staged, client.upload(staged)))
 
 
 def status(settings: Settings, url: str | None, batch_id: str, *, as_json: bool) -> int:
@@ -93,11 +96,30 @@ def retry(settings: Settings, url: str | None, batch_id: str, out: Path | None, 
     if out is None:
         return _hand_in(settings, url, _connect(settings, url).retry(batch_id, uuid.uuid4().hex))
     _check_output(out)
-    identity = ids.digest("retry", batch_id, url)
-    with exclusive(_home(settings), identity), TemporaryDirectory() as scratch:
+    command = ids.digest("retry", batch_id, url)
+    with TemporaryDirectory() as scratch:
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
-        batch = _see_through(client, client.retry(batch_id, identity))
+        run = Run(client, client.fingerprint(), _home(settings), command)
+        with run.exclusive():
+            key = uuid.uuid4().hex if run.was_begun else command  # the first release's key
+            batch = _see_through(
+                client, run, run.resume_or_start(lambda: key, partial(client.retry, batch_id))
+            )
         return _hand_over(client, batch, out, fields) if batch.has_ended else _interrupted()
+
+
+def _run_of(settings: Settings, url: str | None, client: Client, requests: str) -> Run:
+    fingerprint = client.fingerprint()
+    command = ids.digest(
+        requests, url or settings.model_dump_json(include=_NAMING_A_RUN, exclude_defaults=True)
+    )
+    is_loaded_here = not (url or settings.upstream_url or settings.gpu_function)
+    content = ids.digest(requests, sorted(fingerprint.parts.items())) if is_loaded_here else None
+    return Run(client, fingerprint, _home(settings), command, content)
+
+
+def _start(client: Client, staged: Staged, file_id: str) -> Batch:
+    return client.create(BatchCreate(input_file_id=file_id, endpoint=staged.endpoint), key=file_id)
 
 
 def _home(settings: Settings) -> Path:
@@ -125,7 +147,7 @@ def _hand_in(settings: Settings, url: str | None, batch: Batch) -> int:
     return SUCCESS
 
 
-def _see_through(client: Client, batch: Batch) -> Batch:
+def _see_through(client: Client, run: Run, batch: Batch) -> Batch:
     """Returns a batch that has not ended only after Ctrl-C."""
     if batch.has_ended:
         _tell(f"This batch was run before.\n{summary(batch)}")
@@ -137,6 +159,8 @@ def _see_through(client: Client, batch: Batch) -> Batch:
         asyncio.run(work)
     batch = client.get(batch.id)
     _tell(f"{summary(batch)}, in {time.monotonic() - began:.0f} s")
+    if batch.has_ended:
+        run.check_unchanged(batch)
     return batch
 
 
@@ -145,9 +169,8 @@ def _hand_over(client: Client, batch: Batch, out: Path | None, fields: list[str]
         return REFUSED
     rows = output.finished_rows(client, batch)
     if out:
-        output.write_results(out, rows, fields)
-    else:
-        sys.stdout.buffer.writelines(map(dump_line, rows))
+        return _exit_code(batch, output.write_results(out, rows, fields))
+    sys.stdout.buffer.writelines(map(dump_line, rows))
     return _exit_code(batch)
 
 
@@ -160,8 +183,10 @@ def _check_output(out: Path, source: Path | None = None) -> None:
         raise SetupError("--out names the input file, which it would replace.")
 
 
-def _exit_code(batch: Batch) -> int:
-    return REFUSED if batch.errors else SOME_FAILED if batch.request_counts.failed else SUCCESS
+def _exit_code(batch: Batch, error_cells: int = 0) -> int:
+    if batch.has_ended and (odd := error_cells - batch.request_counts.failed) > 0:
+        _tell(f"{odd:,} of the lines that count as done hold no answer. See their error cells.")
+    return SOME_FAILED if batch.request_counts.failed or error_cells else SUCCESS
 
 
 def _interrupted() -> int:

@@ -22,17 +22,23 @@ class Answer(NamedTuple):
 
 def answer_of(result: Json) -> Answer:
     body = result["response"]["body"] if result["response"] else result
+    try:
+        return _read(body)
+    except (LookupError, TypeError, AttributeError):  # the first release stored whatever an upstream said
+        return Answer(error=f"The reply holds no answer: {json.dumps(body)[:200]}")
+
+
+def _read(body: Json) -> Answer:
     if body.get("error"):
-        return Answer(error=body["error"]["message"])
+        return Answer(error=str(body["error"]["message"]))
     if "choices" in body:
-        return Answer(
-            _cell([_said(choice) for choice in body["choices"]]), body["choices"][0]["finish_reason"]
-        )
+        reason = body["choices"][0].get("finish_reason")
+        return Answer(_cell([_said(choice) for choice in body["choices"]]), _cell([reason]))
     if "result" in body:
-        return Answer(body["result"])
+        return Answer(_cell([body["result"]]))
     if "output" in body:
         reason = (body.get("incomplete_details") or {}).get("reason") or body["status"]
-        return Answer(_cell([_output(body["output"])]), reason)
+        return Answer(_cell([_output(body["output"])]), _cell([reason]))
     return Answer(_cell([item["embedding"] for item in body["data"]]))
 
 
@@ -50,5 +56,5 @@ def _output(items: list[Json]) -> Any:
 
 def _cell(values: list[Any]) -> str | None:
     """One text stays as it is. Several, or anything else, are written as JSON."""
-    value = values[0] if len(values) == 1 else values
+    value = values if len(values) > 1 else values[0]
     return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)

@@ -92,13 +92,14 @@ def run(
     temperature: Temperature = None,
     schema: Schema = None,
     choices: Choices = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start anew, and use no earlier answer.")] = False,
     url: Url = None,
 ) -> None:
     """Run a file and write its rows with their replies. After an interruption, the same command resumes."""
     recipe = _recipe(
         schema, choices, template=template, system=system, max_tokens=max_tokens, temperature=temperature
     )
-    raise typer.Exit(actions.run(settings, url, file, recipe, out))
+    raise typer.Exit(actions.run(settings, url, file, recipe, out, fresh=fresh))
 
 
 @app.command()
@@ -112,6 +113,7 @@ def submit(
     temperature: Temperature = None,
     schema: Schema = None,
     choices: Choices = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start anew, as `submit` always does.")] = False,
     url: Url = None,
 ) -> None:
     """Start a batch and print its id."""

@@ -9,13 +9,16 @@ from batch.depot import Depot
 from batch.files import Files, content_key
 from batch.pipeline.advance import advance
 from batch.store import read_chunks
+from emberline.fingerprint import Fingerprinter, fingerprint_of
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.files import FileCreate
+from emberline.protocol.models import Fingerprint
 
 
 class Client(Protocol):
     """Calls with the same `key` start one batch between them."""
 
+    def fingerprint(self) -> Fingerprint: ...
     def upload(self, staged: Staged) -> str: ...
     def download(self, file_id: str) -> Iterator[bytes]: ...
     def create(self, request: BatchCreate, key: str) -> Batch: ...
@@ -32,6 +35,14 @@ class DirectClient(Batches):
     def __init__(self, depot: Depot, *, expiring: bool = True) -> None:
         super().__init__(depot, expiring=expiring)
         self._files = Files(depot)
+        self._fingerprinter = Fingerprinter(depot.settings)
+
+    def fingerprint(self) -> Fingerprint:
+        taken = self._fingerprinter.take()
+        # Where the files are known, the name decides nothing: a copy of a folder is the same model.
+        if "model_files" in taken.parts and not self._depot.settings.gpu_function:
+            return taken
+        return fingerprint_of(model_name=self._depot.settings.names.id) | taken
 
     def upload(self, staged: Staged) -> str:
         return self._files.create(FileCreate(filename=staged.name, purpose="batch"), staged.requests()).id

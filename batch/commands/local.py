@@ -29,7 +29,9 @@ class LocalClient(DirectClient):
     async def work_through(self, batch: Batch) -> None:
         """Returns at the batch's end or, after a signal, once all finished lines are saved."""
         dispatch_again(self._depot, batch.id)
-        worker = Worker(self._depot, Service(self._depot.settings), sole=True)
+        # The batch may have been begun with the same model in a folder of another name.
+        settings = self._depot.settings.model_copy(update={"model_name": batch.model})
+        worker = Worker(self._depot, Service(settings), sole=True)
         stop_on_signals(worker)
         watching = asyncio.create_task(watch(self, batch))
         watching.add_done_callback(lambda _: worker.stopping.set())

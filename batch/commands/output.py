@@ -22,30 +22,38 @@ def finished_rows(client: Client, batch: Batch) -> Iterator[Json]:
     return chain(*_result_files(client, batch))  # as files, which may be too large for any other route
 
 
-def write_results(path: Path, results: Iterable[Json], fields: list[str]) -> None:
+def write_results(path: Path, results: Iterable[Json], fields: list[str]) -> int:
+    """Returns the number of error cells, as the other writers do. JSONL has none."""
     if path.suffix.lower() == ".jsonl":
         write_table(path, _RESULT_FIELDS, results)
-    else:
-        _write_answers(
-            path, ["custom_id"], (({"custom_id": each["custom_id"]}, each) for each in results), fields
-        )
+        return 0
+    pairs = (({"custom_id": each["custom_id"]}, each) for each in results)
+    return _write_answers(path, ["custom_id"], pairs, fields)
 
 
-def write_beside_input(path: Path, staged: Staged, client: Client, batch: Batch, fields: list[str]) -> None:
+def write_beside_input(path: Path, staged: Staged, client: Client, batch: Batch, fields: list[str]) -> int:
     pairs = _in_input_order(staged, *_result_files(client, batch))
     if staged.is_openai:
-        write_results(path, (result for _, result in pairs), fields)
-    else:
-        _write_answers(path, list(staged.columns), pairs, fields)
+        return write_results(path, (result for _, result in pairs), fields)
+    return _write_answers(path, list(staged.columns), pairs, fields)
 
 
-def _write_answers(path: Path, own: list[str], pairs: Iterable[tuple[Json, Json]], fields: list[str]) -> None:
+def _write_answers(path: Path, own: list[str], pairs: Iterable[tuple[Json, Json]], fields: list[str]) -> int:
     """Each row's `own` columns, then its answer, then these `fields` of the JSON in it."""
     added: list[str] = []
     for name in [*Answer._fields, *fields]:
         added.append(_unused_name(name, own + added))
-    rows = (row | dict(zip(added, answer_of(result).cells(fields), strict=True)) for row, result in pairs)
-    write_table(path, own + added, rows)
+    errors = 0
+
+    def rows() -> Iterator[Json]:
+        nonlocal errors
+        for row, result in pairs:
+            answer = answer_of(result)
+            errors += answer.error is not None
+            yield row | dict(zip(added, answer.cells(fields), strict=True))
+
+    write_table(path, own + added, rows())
+    return errors
 
 
 def _result_files(client: Client, batch: Batch) -> list[Iterator[Json]]:
@@ -54,7 +62,8 @@ def _result_files(client: Client, batch: Batch) -> list[Iterator[Json]]:
 
 
 def _parse(chunks: Iterable[bytes]) -> Iterator[Json]:
-    return map(json.loads, stream_of(chunks))
+    """Under Lambda, a reply with no rows may hold a newline."""
+    return (json.loads(line) for line in stream_of(chunks) if not line.isspace())
 
 
 def _in_input_order(

@@ -10,8 +10,10 @@ import httpx2
 
 from batch.commands.staging import Staged
 from batch.store import stream_of
+from emberline.fingerprint import fingerprint_of
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.errors import InvalidRequest, NotFound, SetupError, Unavailable
+from emberline.protocol.models import Fingerprint
 from emberline.protocol.pages import Page
 
 _PART_BYTES = 4 * 2**20  # fits in a Lambda request, even in base64
@@ -25,6 +27,12 @@ class RemoteClient:
         self._url = url.rstrip("/").removesuffix("/v1")
         self._auth = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self._http = httpx2.Client(timeout=httpx2.Timeout(600, connect=10), follow_redirects=True)
+
+    def fingerprint(self) -> Fingerprint:
+        try:
+            return Fingerprint(**self._json("GET", "fingerprint"))
+        except NotFound:  # the first release tells only its model's name
+            return fingerprint_of(model_name=self._json("GET", "models")["data"][0]["id"])
 
     def upload(self, staged: Staged) -> str:
         request = {"filename": staged.name, "purpose": "batch", "bytes": staged.size}

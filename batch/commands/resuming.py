@@ -1,59 +1,123 @@
-"""Lets the same command find the batch that it began before."""
+"""Lets the same command find the batch that it began before, unless another model would now answer it."""
 
 import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from batch.commands.client import Client
-from batch.commands.staging import Staged
 from batch.record import Record
 from batch.store.folder import FolderStore
-from emberline.protocol.batches import Batch, BatchCreate
-from emberline.protocol.errors import NotFound, SetupError
+from emberline.fingerprint import fingerprint_of
+from emberline.protocol.batches import Batch
+from emberline.protocol.errors import ApiError, Conflict, NotFound, SetupError
+from emberline.protocol.models import Fingerprint
 
 
 class Bookmark(Record):
-    file_id: str
+    """Saved before its batch is created, so that a kill cannot start a second one."""
+
+    file_id: str  # the input, which is also the idempotency key; a retry has only a key
     batch_id: str | None = None
+    fingerprint: Fingerprint | None = None  # the first release kept none
 
 
-@contextmanager
-def exclusive(folder: Path, identity: str) -> Iterator[None]:
-    """The kernel drops the lock however its holder dies, so a rerun need not wait for any lease."""
-    path = folder / "runs" / f"{identity}.lock"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError("The same batch is being run by another process.") from None
-        yield
+class Run:
+    """A command's batch, bookmarked under the hash of the `command` and under that of its `content`.
 
+    The first finds out what has changed since the command's last use. The second, which only a model loaded
+    by this process has, finds the batch again when the same model comes back, or lies in another folder.
+    """
 
-def resume_or_start(client: Client, staged: Staged, folder: Path, identity: str) -> Batch:
-    store, key = FolderStore(folder), f"runs/{identity}"
+    def __init__(
+        self, client: Client, fingerprint: Fingerprint, home: Path, command: str, content: str | None = None
+    ) -> None:
+        self._client, self._fingerprint, self._home = client, fingerprint, home
+        self._store = FolderStore(home)
+        self._keys = [f"runs/{name}" for name in (content, command) if name]
+        self._keeps_other_models = content is not None
 
-    def batch_of(bookmark: Bookmark) -> Batch:
-        if bookmark.batch_id:
-            return client.get(bookmark.batch_id)
-        batch = start(client, staged, bookmark.file_id)
-        Bookmark(file_id=bookmark.file_id, batch_id=batch.id).overwrite(store, key)
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """The kernel drops a lock however its holder dies, so a rerun need not wait for any lease."""
+        (self._home / "runs").mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            for key in self._keys:
+                lock = stack.enter_context((self._home / f"{key}.lock").open("w"))
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise SetupError("The same batch is being run by another process.") from None
+            yield
+
+    @property
+    def was_begun(self) -> bool:
+        return self._earlier() is not None
+
+    def _earlier(self) -> Bookmark | None:
+        return next(filter(None, (Bookmark.find(self._store, key) for key in self._keys)), None)
+
+    def resume_or_start(
+        self, new_key: Callable[[], str], create: Callable[[str], Batch], *, fresh: bool = False
+    ) -> Batch:
+        """`create` starts one batch for each key, however often it is called."""
+        if earlier := self._earlier():
+            try:
+                batch = self._client.get(earlier.batch_id) if earlier.batch_id else create(earlier.file_id)
+                if not (reason := self._why_not_resume(earlier, batch, fresh)):
+                    if earlier.fingerprint:  # an upstream that sleeps today tells less than it did
+                        self._fingerprint = earlier.fingerprint | self._fingerprint
+                    self._save(earlier.file_id, batch.id)
+                    return batch
+            except NotFound:
+                reason = "the earlier batch or its files are gone"
+            print(f"Starting anew: {reason}.", file=sys.stderr)
+        self._save(key := new_key())
+        batch = create(key)
+        self._save(key, batch.id)
         return batch
 
-    with suppress(NotFound):  # past retention
-        if (earlier := Bookmark.find(store, key)) and _is_of_use(client, batch := batch_of(earlier)):
-            return batch
-    fresh = Bookmark(file_id=client.upload(staged))
-    fresh.overwrite(store, key)
-    return batch_of(fresh)
+    def check_unchanged(self, batch: Batch) -> None:
+        """A server goes on with its batches after a restart, on whatever model it has then."""
+        now = self._client.fingerprint()
+        changes = now.changes_since(self._fingerprint)
+        # With blank hashes, neither of two models takes the batch for its own.
+        self._fingerprint |= now | Fingerprint(parts=dict.fromkeys(changes, ""))
+        self._save(batch.input_file_id, batch.id)
+        if changes:
+            raise ApiError(
+                f"While {batch.id} ran, {_changed(changes)}, so it may mix the answers of two models. "
+                "Nothing was written. The same command starts anew."
+            )
+
+    def _why_not_resume(self, earlier: Bookmark, batch: Batch, fresh: bool) -> str | None:
+        changes = self._fingerprint.changes_since(
+            earlier.fingerprint or fingerprint_of(model_name=batch.model)
+        )
+        if changes or fresh:
+            if not (batch.has_ended or (changes and self._keeps_other_models)):
+                with suppress(Conflict):  # it has just ended
+                    self._client.cancel(batch.id)
+            return f"since {batch.id}, {_changed(changes)}" if changes else f"--fresh replaces {batch.id}"
+        if batch.status in ("failed", "expired", "cancelling", "cancelled"):
+            return f"{batch.id} has the status {batch.status}"
+        for file_id in filter(None, [batch.output_file_id, batch.error_file_id]):
+            next(self._client.download(file_id))  # raises NotFound once it is deleted
+        if not earlier.fingerprint:
+            print(
+                f"An older Emberline began {batch.id}, and kept only its model's name. "
+                "If the model has changed since, run it again with --fresh.",
+                file=sys.stderr,
+            )
+        return None
+
+    def _save(self, file_id: str, batch_id: str | None = None) -> None:
+        bookmark = Bookmark(file_id=file_id, batch_id=batch_id, fingerprint=self._fingerprint)
+        for key in self._keys:
+            bookmark.overwrite(self._store, key)
 
 
-def start(client: Client, staged: Staged, file_id: str) -> Batch:
-    return client.create(BatchCreate(input_file_id=file_id, endpoint=staged.endpoint), key=file_id)
-
-
-def _is_of_use(client: Client, batch: Batch) -> bool:
-    for file_id in filter(None, [batch.output_file_id, batch.error_file_id]):
-        next(client.download(file_id))  # raises NotFound once it is deleted
-    return batch.status not in ("failed", "expired", "cancelling", "cancelled")
+def _changed(parts: list[str]) -> str:
+    names = (part.replace("upstream.", "upstream's ").replace("_", " ") for part in parts)
+    return f"the {' and the '.join(names)} changed"

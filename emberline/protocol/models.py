@@ -1,4 +1,4 @@
-"""The names that the served model answers to."""
+"""The served model: the names that it answers to, and what decides its answers."""
 
 from typing import Literal
 
@@ -26,6 +26,19 @@ class ModelNames(BaseModel, frozen=True):
             param="model",
             code="model_not_found",
         )
+
+
+class Fingerprint(BaseModel, frozen=True):
+    """A short hash of each thing that decides the answers. What could not be found out is left out."""
+
+    version: Literal[1] = 1
+    parts: dict[str, str]
+
+    def __or__(self, other: "Fingerprint") -> "Fingerprint":
+        return Fingerprint(parts=self.parts | other.parts)
+
+    def changes_since(self, earlier: "Fingerprint") -> list[str]:
+        return [name for name, value in self.parts.items() if earlier.parts.get(name, value) != value]
 
 
 class ModelCard(BaseModel):

@@ -4,11 +4,12 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
+from emberline.fingerprint import fingerprint_of
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.embeddings import EmbeddingRequest
 from emberline.protocol.errors import Unavailable
-from emberline.protocol.models import ModelCard, ModelList, ModelNames
+from emberline.protocol.models import Fingerprint, ModelCard, ModelList, ModelNames
 from emberline.protocol.plain import InferenceRequest
 from emberline.protocol.responses import ResponsesRequest
 from emberline.service import Service
@@ -58,6 +59,11 @@ def inference_routes(service: Service) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def get_model(name: str) -> ModelCard:
         return ModelCard(id=service.names.resolve(name), created=started)
+
+    @router.get("/v1/fingerprint")
+    def fingerprint() -> Fingerprint:  # not async: it may read files, or call the hub or the upstream
+        taken = service.fingerprinter.take(is_loaded=service.backend.is_ready)
+        return fingerprint_of(model_name=service.names.id) | taken
 
     @router.get("/health")
     async def health() -> dict[str, str]:
