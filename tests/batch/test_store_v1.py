@@ -92,3 +92,19 @@ def test_an_interrupted_run_resumes_and_keeps_its_finished_rows(interrupted):
     assert all(
         seen.body["structured_outputs"] == {"choice": ["good", "bad"]} for seen in interrupted.upstream.seen
     )
+
+
+def test_an_old_run_says_that_its_model_is_unknown_and_fresh_replaces_it(interrupted):
+    assert "--fresh" in interrupted.batch(*RUN).stderr
+    assert interrupted.batch(*RUN, "--fresh").returncode == 0
+    assert all(row["response"].startswith("Good or bad?") for row in interrupted.output())
+
+
+def test_a_stored_success_with_no_answer_becomes_an_error_cell(tmp_path):
+    (tmp_path / "in.txt").write_text("fine\nempty\n")
+    with restored("wedged", tmp_path) as site:
+        result = site.batch("run", "in.txt", "--out", "out.csv")
+    assert (result.returncode, site.asked) == (3, []), result.stderr
+    fine, empty = site.output()
+    assert (fine["response"], fine["error"], empty["response"]) == ("fine", "", "")
+    assert "holds no answer" in empty["error"]
