@@ -1,5 +1,9 @@
 """Real models, tiny random ones, and what stock transformers makes of them."""
 
+import shutil
+import tempfile
+from pathlib import Path
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -20,6 +24,7 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+_saved = {}
 
 
 def save_tiny(folder, model_type, base=TINY, kind=AutoModelForCausalLM, stored_as=torch.float32, **config):
@@ -32,6 +37,14 @@ def save_tiny(folder, model_type, base=TINY, kind=AutoModelForCausalLM, stored_a
     model.to(stored_as).save_pretrained(folder)
     smol_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def copy_tiny(folder, model_type, config=None, kind=AutoModelForCausalLM):
+    """As `save_tiny`, but each model is made only once."""
+    if (key := (model_type, str(config), kind)) not in _saved:
+        _saved[key] = tempfile.TemporaryDirectory()
+        save_tiny(_saved[key].name, model_type, config or TINY, kind)
+    return Path(shutil.copytree(_saved[key].name, folder))
 
 
 def stock_greedy(model, prompt, count, **inputs):

@@ -11,7 +11,7 @@ import torch
 from transformers import TokenizersBackend
 
 from emberline.engine.loaded import LoadedModel
-from emberline.model import defaults, fitting, gpu, hardware, native
+from emberline.model import defaults, fitting, gpu, hardware, hub, native
 from emberline.model.lean.config import Declined, LeanConfig
 from emberline.model.lean.decoder import LeanDecoder
 from emberline.model.lean.weights import Checkpoint, Weights
@@ -24,14 +24,13 @@ from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_SMALL_FILES = ["*.json", "*.jinja"]
-_WEIGHTS = ["model*.safetensors"]
+_WEIGHTS = ("model*.safetensors",)
 
 
 def load_lean(source: str | Path, settings: Settings, device: torch.device) -> LoadedModel | None:
     """None for a model of which anything is not known for certain."""
     try:
-        folder = _fetch(source, _SMALL_FILES)
+        folder = _fetch(source, hub.SMALL_FILES)
         config = LeanConfig.read(folder)
         checkpoint = Checkpoint(_fetch(source, _WEIGHTS), config)
     except Declined as reason:
@@ -75,17 +74,10 @@ def _fused(config: LeanConfig, weights: Weights, pool: Pool) -> LeanDecoder:
     return FusedDecoder(config, weights, pool)
 
 
-def _fetch(source: str | Path, patterns: list[str]) -> Path:
-    if isinstance(source, Path):
-        return source
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    disable_progress_bars()
-    try:
-        return Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except (OSError, ValueError) as error:  # transformers will say why, or find it in its cache
-        raise Declined(f"its files cannot be listed ({type(error).__name__})") from error
+def _fetch(source: str | Path, patterns: tuple[str, ...]) -> Path:
+    if not (folder := hub.fetch(source, patterns)):
+        raise Declined("its files cannot be listed")
+    return folder
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:

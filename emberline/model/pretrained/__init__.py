@@ -20,8 +20,9 @@ from emberline.engine.scheduler import Limits
 from emberline.model import defaults, fitting, gpu, hardware
 from emberline.model.packed import Network, PackedRunner
 from emberline.model.pools.choosing import new_pool
-from emberline.model.pretrained import shape
+from emberline.model.pretrained import shape, weights
 from emberline.model.pretrained.embedding import load_embedder, read_modules
+from emberline.model.pretrained.files import follow_tokenizer_json
 from emberline.model.pretrained.hooked import HookedNetwork, can_pack
 from emberline.model.pretrained.stock import StockRunner
 from emberline.model.pretrained.vision import ImageReader, SplitRunner
@@ -33,8 +34,9 @@ def load_pretrained(source: str | Path, settings: Settings, device: torch.device
     trust, dtype = settings.trust_remote_code, hardware.choose_dtype(settings.dtype, device)
     config = AutoConfig.from_pretrained(source, trust_remote_code=trust)
     tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust)
+    follow_tokenizer_json(tokenizer, source)
     if modules := read_modules(source):
-        return load_embedder(source, modules, tokenizer, settings, device, dtype)
+        return load_embedder(source, config, modules, tokenizer, settings, device, dtype)
     sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     model = _read_weights(source, config, sees, settings, device, dtype)
     limits, context_length = fitting.fit_pool(
@@ -58,14 +60,14 @@ def _read_weights(
     source: str | Path, config: Any, sees: bool, settings: Settings, device: torch.device, dtype: torch.dtype
 ) -> Any:
     kind: Any = AutoModelForImageTextToText if sees else AutoModelForCausalLM
-    options = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    if not (settings.device_map or getattr(config, "quantization_config", None)):
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    if not (settings.device_map or weights.quantisation(config)):
         with torch.device("meta"):
             outline = kind.from_config(config, **options)
         fitting.check_weights_fit(outline.num_parameters() * dtype.itemsize, settings, device)
     # With a map, each tensor goes from the disk straight to its device.
     device_map = settings.device_map or (None if device.type == "cpu" else device)
-    return kind.from_pretrained(source, device_map=device_map, **options).eval()
+    return weights.read_model(kind, source, config, device_map=device_map, **options)
 
 
 def _widths(config: Any) -> fitting.Widths:

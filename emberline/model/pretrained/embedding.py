@@ -1,6 +1,5 @@
 """Embedding models, as sentence-transformers saves them: an encoder, a pooling, and what follows."""
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +16,8 @@ from emberline.engine.runner import Chunk
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Draw, Sequence
 from emberline.model.hardware import naming_out_of_memory
-from emberline.model.pretrained import shape
+from emberline.model.pretrained import shape, weights
+from emberline.model.pretrained.files import read_json
 from emberline.settings import Settings
 
 Stage = Callable[[torch.Tensor], torch.Tensor]
@@ -73,30 +73,34 @@ class EmbeddingRunner:
 
 def read_modules(source: str | Path) -> list[tuple[str, str]]:
     """Each module's kind and folder. Empty for a model that is no embedding model."""
-    modules = _read_json(source, "modules.json") or []
+    modules = read_json(source, "modules.json") or []
     return [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
 
 
 def load_embedder(
     source: str | Path,
+    config: Any,
     modules: list[tuple[str, str]],
     tokenizer: Any,
     settings: Settings,
     device: torch.device,
     dtype: torch.dtype,
 ) -> LoadedModel:
-    model = AutoModel.from_pretrained(source, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+    trust = settings.trust_remote_code
+    model = weights.read_model(AutoModel, source, config, headless=True, dtype=dtype, trust_remote_code=trust)
     stages = [_stage(source, kind, folder) for kind, folder in modules if kind != "Transformer"]
-    runner = EmbeddingRunner(model.to(device).eval(), stages)
+    if all(kind != "Pooling" for kind, _ in modules):
+        raise ValueError("its modules.json has no Pooling module, so it makes no embedding of a text.")
+    runner = EmbeddingRunner(model.to(device), stages)
     native = min(shape.context_length(model.config), tokenizer.model_max_length)
-    reading = _read_json(source, "sentence_bert_config.json") or {}
+    reading = read_json(source, "sentence_bert_config.json") or {}
     context_length = min(settings.context_length or reading.get("max_seq_length") or native, native)
     if reading.get("do_lower_case"):
         backend = tokenizer.backend_tokenizer
         backend.normalizer = normalizers.Sequence(
             [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
         )
-    options = _read_json(source, "config_sentence_transformers.json") or {}
+    options = read_json(source, "config_sentence_transformers.json") or {}
     embedding = Embedding(
         size=len(runner.embed([[0]])[0]),
         is_normalized=modules[-1][0] == "Normalize",
@@ -112,15 +116,26 @@ def load_embedder(
 def _stage(source: str | Path, kind: str, folder: str) -> Stage:
     if kind == "Normalize":
         return lambda vector: torch.nn.functional.normalize(vector, dim=0)
-    config = _read_json(source, f"{folder}/config.json") or {}
+    config = read_json(source, f"{folder}/config.json") or {}
     if kind == "Pooling" and config.get("include_prompt", True) and (poolings := _poolings(config)):
         return lambda states: torch.cat([pooling(states) for pooling in poolings])
     activation = _ACTIVATIONS.get(config.get("activation_function", "").rpartition(".")[2])
     if kind == "Dense" and activation and not config.get("use_residual"):
-        tensors = load_file(str(cached_file(source, f"{folder}/model.safetensors")))
-        weight, bias = tensors["linear.weight"].float(), tensors.get("linear.bias", torch.zeros(1)).float()
+        weight, bias = _dense(load_file(str(cached_file(source, f"{folder}/model.safetensors"))), config)
         return lambda vector: activation(weight @ vector + bias)
     raise ValueError(f"its {kind} module, with {config}, is not supported")
+
+
+def _dense(tensors: dict[str, torch.Tensor], config: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    stored = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    rows, columns = stored.get("linear.weight", (0, 0))
+    rows, columns = config.get("out_features", rows), config.get("in_features", columns)
+    wanted = {"linear.weight": [rows, columns]} | (
+        {"linear.bias": [rows]} if config.get("bias", True) else {}
+    )
+    odd = [(name, stored[name], size) for name, size in wanted.items() if stored.get(name, size) != size]
+    weights.check_tensors("Dense module", wanted.keys() - stored.keys(), stored.keys() - wanted.keys(), odd)
+    return tensors["linear.weight"].float(), tensors.get("linear.bias", torch.zeros(1)).float()
 
 
 def _poolings(config: dict[str, Any]) -> list[Stage]:
@@ -132,13 +147,3 @@ def _poolings(config: dict[str, Any]) -> list[Stage]:
     if config.get("pooling_mode_weightedmean_tokens"):
         return []
     return [pooling for (_, flag), pooling in _POOLINGS.items() if config.get(f"pooling_mode_{flag}")]
-
-
-def _read_json(source: str | Path, name: str) -> Any:
-    path = cached_file(
-        source,
-        name,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return json.loads(Path(path).read_text()) if path else None

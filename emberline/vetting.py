@@ -1,0 +1,119 @@
+"""What a model's files show, without torch, to be a model that would be served wrongly."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from emberline.protocol.errors import SetupError
+
+_GGUF = (
+    "it is in GGUF, llama.cpp's format, which this engine does not read. Name the safetensors model that it "
+    "was made from, or serve it with llama-server and pass that server's address as --upstream-url."
+)
+_OTHER_TASKS = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice|MaskedLM|PreTraining)$")
+# Families in which every layer has tensors of its own. Some others use one layer many times.
+_STACKED = ("llama", "mistral", "mixtral", "qwen", "gemma", "phi", "smollm", "granite", "olmo", "gpt", "bert")
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|h)\.(\d+)\.")
+
+
+def unloadable(model: str, reason: str) -> SetupError:
+    return SetupError(f"The model {model!r} cannot be loaded: {reason}")
+
+
+def check_not_a_file(model: str) -> None:
+    is_file = Path(model).expanduser().is_file()
+    if model.lower().endswith(".gguf") and (is_file or model.startswith("s3://")):
+        raise unloadable(model, _GGUF)
+    if is_file:
+        raise unloadable(model, "it is a file. Name the folder that holds config.json and the weights.")
+
+
+def check_kind(model: str, folder: Path) -> None:
+    """Needs only the JSON files, so that no weights are downloaded in vain."""
+    config = _read(folder / "config.json")
+    if reason := (
+        _gguf(model, folder, config)
+        or _adapter(folder)
+        or _quantisation(folder, config)
+        or _other_task(folder, config)
+    ):
+        raise unloadable(model, reason)
+
+
+def check_whole(model: str, folder: Path) -> None:
+    """A first look, for when a model is copied. Loading it compares every tensor."""
+    config, paths = _read(folder / "config.json"), [folder / "model.safetensors"]
+    if not paths[0].exists():
+        shards = _read(folder / "model.safetensors.index.json").get("weight_map", {})
+        paths = [folder / name for name in sorted(set(shards.values()))]
+    if absent := [path for path in paths if not path.exists()]:
+        raise unloadable(model, f"its weights lack the file {absent[0].name}.")
+    layers = config.get("num_hidden_layers") or config.get("n_layer")
+    if isinstance(layers, int) and str(config.get("model_type")).startswith(_STACKED):
+        names = [name for path in paths for name in _tensor_names(model, path)]
+        held = {int(match[1]) for match in map(_LAYER.search, names) if match}
+        if held and (first := min(set(range(len(held) + 1)) - held)) < layers:
+            raise unloadable(model, f"its weights lack layer {first}, of the {layers} in config.json.")
+
+
+def _gguf(model: str, folder: Path, config: dict[str, Any]) -> str | None:
+    if any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")):
+        return None
+    return _GGUF if any(folder.glob("*.gguf")) or (model.lower().endswith("gguf") and not config) else None
+
+
+def _adapter(folder: Path) -> str | None:
+    if found := [*folder.glob("adapter_config.json"), *folder.glob("adapter_model.*")]:
+        return (
+            f"it holds an adapter ({found[0].name}), which would be ignored. Merge it into the weights with "
+            "PEFT's merge_and_unload(), or move the adapter's files away to serve the weights as they are."
+        )
+    return None
+
+
+def _quantisation(folder: Path, config: dict[str, Any]) -> str | None:
+    """Only ModelOpt's, which config.json need not mention. The start asks transformers about the rest."""
+    stated = config.get("quantization_config") or {}
+    beside = _read(folder / "hf_quant_config.json")
+    method = stated.get("quant_method") or ""
+    algorithm = (stated | beside | beside.get("quantization", {})).get("quant_algo")
+    if method.startswith("modelopt") or (algorithm and not method):
+        return unknown_quantisation(f"ModelOpt {algorithm or method}")
+    return None
+
+
+def unknown_quantisation(name: str) -> str:
+    return (
+        f"its quantisation ({name}) is not supported. Name the model that it was made from, or serve it with "
+        "an engine that reads it and pass that server's address as --upstream-url."
+    )
+
+
+def _other_task(folder: Path, config: dict[str, Any]) -> str | None:
+    modules = folder / "modules.json"
+    if modules.exists() and b"Pooling" in modules.read_bytes():  # it embeds, whatever its encoder once did
+        return None
+    if name := next(filter(_OTHER_TASKS.search, config.get("architectures") or []), None):
+        return (
+            f"it is a {name}, which neither generates text nor is saved to embed it. "
+            "Name a chat model or a sentence-transformers model; rerankers and classifiers are not served."
+        )
+    return None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):  # the loader that needs the file says what is wrong with it
+        return {}
+
+
+def _tensor_names(model: str, path: Path) -> list[str]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return list(file.keys())
+    except SafetensorError as error:
+        raise unloadable(model, f"{path.name} is damaged or cut short ({error}).") from error
