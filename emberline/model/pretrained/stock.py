@@ -53,12 +53,12 @@ class StockRunner:
         if sequence in self._states:
             return self._feed(sequence, self._states[sequence], only_last=True)
         self._score(sequence)
-        state = self._states[sequence] = self._first_state(sequence)
         shared, has_siblings = self._shared, sequence.choice < sequence.sampling.choices - 1
         if shared and shared.tokens == sequence.tokens and shared.images is sequence.images:
-            state.update(copy.deepcopy(shared.cache))
+            self._states[sequence] = copy.deepcopy(shared.cache)
             self._shared = shared if has_siblings else None
             return shared.logits
+        state = self._states[sequence] = self._first_state(sequence)
         logits = self._feed(sequence, state, only_last=False)
         if has_siblings:
             self._shared = _ComputedPrompt(
@@ -91,6 +91,9 @@ class StockRunner:
         output = self._model(**inputs, return_dict=True)
         state.update(self._model._update_model_kwargs_for_generation(output, state))
         state["cache"] = output.get("cache")
+        if state["cache"] is not None:  # it holds what the model saw, and the pixels are large
+            for name in [name for name in state if name.startswith("pixel_")]:
+                del state[name]
         logits: torch.Tensor = output.logits[:, -1]
         return logits
 
