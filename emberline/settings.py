@@ -49,6 +49,8 @@ class Settings(BaseSettings):
     """The most sequences that the engine advances together. On a GPU the default is 256."""
     max_waiting: int = Field(256, ge=0)
     """How many live sequences may wait beyond those before calls get a 429."""
+    batch_share: float = Field(0.1, ge=0, le=0.9)
+    """The share of the engine's tokens that batch lines get while live calls would take all."""
     step_tokens: int | None = Field(None, ge=1)
     """The most tokens computed in one step. By default 192 on a CPU and 4096 on a GPU."""
 
@@ -69,6 +71,8 @@ class Settings(BaseSettings):
     """That server's key."""
     upstream_model: str | None = None
     """That server's name for the model. By default the same as ours."""
+    upstream_timeout_seconds: int = Field(600, ge=1)
+    """How long a batch line may wait for a relayed reply."""
     gpu_function: str | None = None
     """A Lambda function that answers in place of the built-in engine."""
     wake_seconds: int = Field(60, ge=0)
@@ -112,6 +116,8 @@ class Settings(BaseSettings):
     """The S3 endpoint for presigned links, if clients reach S3 by another address than we do."""
     lease_seconds: int = Field(60, ge=2, le=3600)
     """How long a dead worker's shard waits before another takes it."""
+    shards_ahead: int = Field(1, ge=1)
+    """How many shards of a batch wait in the queue. More fill workers sooner, and delay other batches."""
     retention_days: int = Field(30, ge=1)
     """How long files and ended batches are kept."""
     input_prefixes: Annotated[tuple[str, ...], NoDecode] = ()

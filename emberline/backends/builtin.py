@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from emberline import logs
 from emberline.backends import Backend
@@ -95,7 +96,8 @@ class BuiltinBackend(Backend):
         try:
             model = self._load(self._settings)
             logs.adopt_model_libraries()
-            engine = self._engine = Engine(model.runner, model.limits)
+            limits = replace(model.limits, batch_share=self._settings.batch_share)
+            engine = self._engine = Engine(model.runner, limits)
             engine.probe()
             gate = self._gate = Gate(engine, model, self._line)
             self._answerer.set_result(

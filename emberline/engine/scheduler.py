@@ -1,7 +1,9 @@
 """Decides whose tokens each step computes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain, islice
 
 from emberline.engine.blocks import BlockPool
 from emberline.engine.runner import Chunk
@@ -17,7 +19,7 @@ class Limits:
     step_tokens: int
     max_running: int
     block_tokens: int = 16
-    patience: int = 256  # steps that the oldest batch line may go without a token
+    batch_share: float = 0.1  # of the tokens computed, however many live calls there are
     spare_blocks: int | None = None  # unused prefixes worth touching new memory for; None: all
 
     @property
@@ -63,7 +65,7 @@ class Scheduler:
         self._on_release = on_release
         self._lines: dict[Priority, dict[Sequence, None]] = {priority: {} for priority in Priority}
         self._running: set[Sequence] = set()
-        self._steps_passed_over = 0
+        self._owed = 0.0  # tokens by which batch lines are short of their share
         self._budget = _Budget(limits.step_tokens)
 
     def __len__(self) -> int:
@@ -83,7 +85,7 @@ class Scheduler:
             self._budget.reset()
 
     def schedule(self) -> list[Chunk]:
-        self._promote_starved()
+        self._promote()
         line, live = self._line(), self._lines[Priority.LIVE]
         # Batch lines sit out a step that a live call's first token waits for, which keeps that step short.
         is_urgent = any(each.priority is Priority.LIVE and not each.output_length for each in live)
@@ -98,12 +100,11 @@ class Scheduler:
                 self.pool.publish(sequence, start, end)
             chunks.append(Chunk(sequence, start, end))
             budget -= end - start
+        self._count_share(chunks)
         return chunks
 
     def record(self, sequence: Sequence, token: int) -> None:
         sequence.tokens.append(token)
-        if sequence is self._oldest_batch_line():
-            self._steps_passed_over = 0
         if sequence.finish_reason:
             self._budget.recover()
             self.remove(sequence)
@@ -172,16 +173,33 @@ class Scheduler:
             sequence.blocks, sequence.computed = [], 0
             self._on_release(sequence)
 
-    def _promote_starved(self) -> None:
-        """Live calls come first, but an endless run of them must not stop a batch altogether."""
-        oldest = self._oldest_batch_line()
-        self._steps_passed_over = self._steps_passed_over + 1 if oldest else 0
-        if oldest and self._steps_passed_over > self._limits.patience and not self._has_promoted():
-            self._lines[Priority.LIVE][oldest] = self._lines[Priority.BATCH].pop(oldest)
-            self._steps_passed_over = 0
+    def _count_share(self, chunks: list[Chunk]) -> None:
+        """Promoted lines run on credit. The others use what is left over, which earns live calls none."""
+        live, batch = self._lines[Priority.LIVE], self._lines[Priority.BATCH]
+        lines = [chunk for chunk in chunks if chunk.sequence.priority is Priority.BATCH]
+        self._owed += self._limits.batch_share * sum(chunk.width for chunk in chunks)
+        self._owed -= sum(chunk.width for chunk in lines if chunk.sequence in live)
+        self._owed -= min(max(0, self._owed), sum(chunk.width for chunk in lines if chunk.sequence in batch))
+        if {sequence.priority for sequence in chain(live, batch)} != set(Priority):
+            self._owed = 0  # nobody is kept waiting by the other kind
 
-    def _has_promoted(self) -> bool:
-        return any(sequence.priority is Priority.BATCH for sequence in self._lines[Priority.LIVE])
+    def _promote(self) -> None:
+        """Batch lines that are owed a step's worth go ahead of the live calls that have not begun."""
+        if self._owed <= self._limits.step_tokens:
+            return
+        live, batch = self._lines[Priority.LIVE], self._lines[Priority.BATCH]
+        promoted = [sequence for sequence in live if sequence.priority is Priority.BATCH]
+        due = self._owed - self._limits.step_tokens - sum(map(_gap, promoted))
+        seats = math.ceil(2 * self._limits.batch_share * self._limits.max_running) - len(promoted)
+        not_begun = [each for each in live if each.priority is Priority.LIVE and each.cached_tokens is None]
+        for line in list(islice(batch, seats)):
+            if due <= 0:
+                break
+            due -= _gap(line)
+            live[line] = batch.pop(line)
+        for call in not_begun:
+            live[call] = live.pop(call)
 
-    def _oldest_batch_line(self) -> Sequence | None:
-        return next(iter(self._lines[Priority.BATCH]), None)
+
+def _gap(sequence: Sequence) -> int:
+    return len(sequence.tokens) - sequence.computed

@@ -1,5 +1,6 @@
 """The scheduler and the block pool, under a runner that checks every slot that it reads."""
 
+import itertools
 import math
 import zlib
 from collections import Counter
@@ -61,9 +62,9 @@ def at_most(tokens):
 
 
 class Bench:
-    def __init__(self, blocks=64, step_tokens=64, max_running=8, patience=256, spare_blocks=None):
+    def __init__(self, blocks=64, step_tokens=64, max_running=8, batch_share=0.1, spare_blocks=None):
         self.runner = CheckingRunner()
-        self.limits = Limits(blocks, step_tokens, max_running, BLOCK, patience, spare_blocks)
+        self.limits = Limits(blocks, step_tokens, max_running, BLOCK, batch_share, spare_blocks)
         self.engine = Engine(self.runner, self.limits)
         self.pool = self.engine.scheduler.pool
         self.heard = {}
@@ -113,7 +114,7 @@ shapes = st.tuples(
     st.integers(8, 24),
     st.integers(1, 40),
     st.integers(1, 6),
-    st.integers(1, 20),
+    st.floats(0.05, 0.9),
     st.none() | st.integers(0, 4),
 )
 
@@ -165,6 +166,36 @@ def test_an_endless_run_of_live_calls_starves_nobody(shape, prompt, priority):
         if watched.finish_reason:
             break
     assert watched.finish_reason == "length"
+
+
+def share_under_load(share, call, line, callers):
+    """The part of the computed tokens that goes to batch lines. A kind is its lengths in and out."""
+    bench = Bench(blocks=2000, step_tokens=48, max_running=16, batch_share=share)
+    stems = ([n % 256, n // 256] for n in itertools.count())
+    for _ in range(3000):
+        for priority, (given, made), count in ((LIVE, call, callers), (BATCH, line, 20)):
+            waiting = [each for each in bench.engine.scheduler._line() if each.priority is priority]
+            for _ in range(count - len(waiting)):
+                bench.add(next(stems) + [0] * given, made, priority)
+        bench.engine.step()
+    tokens = Counter()
+    for chunk in itertools.chain(*bench.runner.steps):
+        tokens[chunk.sequence.priority] += chunk.width
+    return tokens[BATCH] / tokens.total()
+
+
+@pytest.mark.parametrize(
+    ("share", "call", "line", "callers"),
+    [
+        (0.1, (5, 30), (5, 30), 40),
+        (0.1, (40, 1), (20, 4), 4),
+        (0.1, (5, 30), (40, 1), 40),
+        (0.5, (20, 10), (5, 60), 40),
+        (0, (5, 30), (5, 30), 40),
+    ],
+)
+def test_batch_lines_get_their_share_beside_endless_live_calls(share, call, line, callers):
+    assert share_under_load(share, call, line, callers) == pytest.approx(share, abs=0.015)
 
 
 def test_a_live_call_takes_a_batch_lines_seat_at_once():
