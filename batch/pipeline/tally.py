@@ -1,11 +1,17 @@
 """Each shard's counts, spelled out in the names of keys, so that one listing tells a batch's progress."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
+from typing import Any
 
 from batch.pipeline.ledger import Ledger
 from batch.pipeline.results import Result
 from batch.record import Record
+from emberline.protocol.usage import token_count
+
+# The first release stored any `usage` that an upstream gave, so names hold the likes of -1, 3.0 and 1e-07.
+_DASH = re.compile(r"(?<=[^-e])-")
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,8 @@ def read_progress(ledger: Ledger) -> Progress:
     progress = Progress({}, set())
     for key in ledger.store.keys(f"{ledger.work}tally/"):
         *_, folder, name = key.split("/")
-        state, *counts = name.split("-")
-        shard, tally = int(folder), Tally(*map(int, counts))
+        state, *counts = _DASH.split(name)
+        shard, tally = int(folder), Tally(*map(token_count, counts))
         if tally.done >= progress.tallies.get(shard, Tally()).done:
             progress.tallies[shard] = tally
         if state == "sealed":
@@ -76,12 +82,16 @@ def _prefix(ledger: Ledger, shard: int) -> str:
 def _count(result: Result) -> Tally:
     if not result.succeeded:
         return Tally(failed=1)
-    usage = result.body.get("usage") or {}
+    usage = _part(result.body, "usage")
     # The Responses API has names of its own for the same counts.
     given, made = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
     return Tally(
         completed=1,
-        input_tokens=usage.get(f"{given}_tokens") or 0,
-        output_tokens=usage.get(f"{made}_tokens") or 0,
-        cached_tokens=(usage.get(f"{given}_tokens_details") or {}).get("cached_tokens") or 0,
+        input_tokens=token_count(usage.get(f"{given}_tokens")),
+        output_tokens=token_count(usage.get(f"{made}_tokens")),
+        cached_tokens=token_count(_part(usage, f"{given}_tokens_details").get("cached_tokens")),
     )
+
+
+def _part(whole: dict[str, Any], name: str) -> dict[str, Any]:
+    return part if isinstance(part := whole.get(name), dict) else {}

@@ -33,6 +33,8 @@ class Rounds:
         self._request_type = ENDPOINTS[endpoint]
         self._lines = lines
         self._before_charge: Blame | None = None
+        self._outage: Unavailable | None = None
+        self._last_failure = ""
         self.round_began: float | None = None  # on the event loop's clock
 
     async def run(self, on_all_started: Callable[[], None]) -> None:
@@ -40,7 +42,7 @@ class Rounds:
         claim = self._claim
         while True:
             if (culprit := claim.blame.culprit) is not None:
-                self._add(Result.unanswered(culprit, "line_failed", _CONVICTED))
+                self._add(Result.unanswered(culprit, "line_failed", _CONVICTED + self._last_failure))
             if not (todo := self._todo()):
                 return
             width = claim.blame.next_width(min(len(todo), self._lanes.width))
@@ -50,6 +52,8 @@ class Rounds:
                     on_all_started()
                 else:
                     await self._run_apart(group, todo[:width], width)
+            if self._outage:
+                raise self._outage
             self.round_began = None
 
     def excuse(self) -> None:
@@ -68,6 +72,8 @@ class Rounds:
         await self._charge(None, lines)
         for line in lines:
             await self._lanes.wait_for_lane()
+            if self._outage:
+                return
             self._lanes.start(group, self._answer(line))
 
     async def _run_apart(self, group: asyncio.TaskGroup, lines: list[int], width: int) -> None:
@@ -80,7 +86,7 @@ class Rounds:
             await self._claim.save()  # before another shard's turn can kill us with the charge standing
 
     async def _charge(self, width: int | None, lines: list[int]) -> None:
-        self._before_charge = self._claim.blame
+        self._before_charge, self._last_failure = self._claim.blame, ""
         self._claim.blame = self._claim.blame.charged(width, lines)
         self.round_began = asyncio.get_running_loop().time()
         await self._claim.save()
@@ -92,10 +98,11 @@ class Rounds:
             self._add(Result(line=line, status=200, body=await reply.whole()))
         except InvalidRequest as error:
             self._add(Result(line=line, status=error.status, body=error.envelope()))
-        except Unavailable:
-            raise
+        except Unavailable as outage:
+            self._outage = outage  # no more lines start, and those under way may finish
         except Exception as error:
             unforeseen = not isinstance(error, ApiError)
+            self._last_failure = "" if unforeseen else f" The last time: {error}"
             # It may only have shared a step with the guilty line. A later round will tell.
             log.warning("Line %d of the shard will be tried again: %s", line, error, exc_info=unforeseen)
 

@@ -1,7 +1,6 @@
 """Relays requests to another OpenAI-compatible server."""
 
 import asyncio
-import json
 import random
 import re
 import time
@@ -11,7 +10,7 @@ from email.utils import parsedate_to_datetime
 
 import httpx2
 
-from emberline.backends import Backend
+from emberline.backends import Backend, inspection
 from emberline.protocol.errors import ApiError, InvalidRequest, OutOfTime, Overloaded, SetupError, Unavailable
 from emberline.protocol.events import Priority
 from emberline.protocol.reply import Chunks, Json, Reply
@@ -20,8 +19,11 @@ from emberline.settings import Settings
 
 _BATCH_PATIENCE_SECONDS = 300
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
-_BUSY = (429, 502, 503)  # not 504: that work was begun, and a repeat would take just as long
+_LONGEST_HOLD_SECONDS = 60  # for which one Retry-After holds batch lines back
+_BUSY = (429, 503)  # not 504: that work was begun, and a repeat would take just as long
+_BAD_GATEWAY = 502  # a server that is down, or a request that a proxy will never pass
 _REJECTED = (400, 413, 422)
+_DOWN, _FAILED = "upstream_unavailable", "upstream_error"
 
 
 class RelayBackend(Backend):
@@ -44,21 +46,21 @@ class RelayBackend(Backend):
 
     async def _exchange(self, request: BackendRequest, priority: Priority) -> Chunks:
         """Yields once when the other server has accepted the request, and then what it says."""
-        live, arrived = priority is Priority.LIVE, time.monotonic()
+        give_up = time.monotonic() + self._settings.wake_seconds
         try:
-            async with self._seat(priority), AsyncExitStack() as stack:
-                give_up = arrived + self._settings.wake_seconds if live else await self._line_may_start()
-                response = await stack.enter_async_context(aclosing(await self._send(request, give_up)))
-                if response.status_code >= 500 and not live:
-                    await self._check_health(request)
-                if not response.is_success:
-                    raise self._refusal(response)
-                yield {}
-                if request.stream:
-                    async for chunk in self._events(response):
-                        yield chunk
-                else:
-                    yield self._parse(await response.aread())
+            async with self._seat(priority):
+                if priority is Priority.BATCH:
+                    body = await self._run_line(request)
+                    yield {}
+                    yield body
+                    return
+                async with aclosing(await self._send(request, priority, give_up)) as response:
+                    yield {}
+                    if request.stream:
+                        async for chunk in self._events(response, request):
+                            yield chunk
+                    else:
+                        yield self._parse(await response.aread(), request)
         except httpx2.RequestError as error:
             raise self._broke_off(error) from error
 
@@ -76,47 +78,65 @@ class RelayBackend(Backend):
         finally:
             self._live -= live
 
-    async def _line_may_start(self) -> float:
-        """A Retry-After holds back all batch lines, and not only its own. Returns when to give up."""
-        if (wait := self._lines_wait_until - time.monotonic()) > _BATCH_PATIENCE_SECONDS:
-            raise Overloaded(
-                f"{self._name} asked for a pause.", code="upstream_unavailable", retry_after=wait
-            )
-        await asyncio.sleep(wait)
-        return time.monotonic() + _BATCH_PATIENCE_SECONDS
+    async def _run_line(self, request: BackendRequest) -> Json:
+        """A failure is the line's own only if the server answers a trivial request meanwhile."""
+        # A Retry-After holds back all batch lines, and not only its own.
+        await asyncio.sleep(self._lines_wait_until - time.monotonic())
+        try:
+            return await self._ask(request, time.monotonic() + _BATCH_PATIENCE_SECONDS)
+        except ApiError as failure:
+            never_begun = isinstance(failure, Unavailable) and failure.code != _FAILED
+            if never_begun or isinstance(failure, InvalidRequest):
+                raise
+            try:
+                await self._ask(request.harmless(), give_up=0)
+            except (ApiError, httpx2.RequestError) as error:
+                raise Unavailable(f"{self._name} fails on every request. {error}", code=_DOWN) from None
+            raise ApiError(failure.message, code=failure.code) from None
 
-    async def _send(self, request: BackendRequest, give_up: float) -> httpx2.Response:
-        """Tries again for as long as the other server has surely not begun the work."""
-        model = self._settings.upstream_model or self._settings.names.id
-        body = request.model_dump(mode="json", exclude_unset=True) | {"model": model}
-        pause = _FIRST_PAUSE
+    async def _ask(self, request: BackendRequest, give_up: float) -> Json:
+        return self._parse((await self._send(request, Priority.BATCH, give_up)).content, request)
+
+    async def _send(self, request: BackendRequest, priority: Priority, give_up: float) -> httpx2.Response:
+        """Returns a success. Tries again for as long as the other server has surely not begun the work."""
+        live, pause = priority is Priority.LIVE, _FIRST_PAUSE
         while True:
             try:
-                message = self._http.build_request("POST", request.path.removeprefix("/v1/"), json=body)
-                response = await self._http.send(message, stream=True)
+                response = await (self._post(request) if live else self._post_line(request))
             except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
                 kind, reason, asked = Unavailable, f"cannot be reached: {error}", 0.0
             else:
-                if not response.is_success:
-                    await response.aread()
-                if response.status_code not in _BUSY:
+                if response.is_success:
                     return response
+                await response.aread()
+                if not (response.status_code in _BUSY or (live and response.status_code == _BAD_GATEWAY)):
+                    raise self._refusal(response)
                 kind = Overloaded if response.status_code == 429 else Unavailable
                 reason, asked = f"is busy: {_error_in(response)['message']}", _retry_after(response)
-            self._lines_wait_until = max(self._lines_wait_until, time.monotonic() + asked)
-            wait = max(asked, pause * random.uniform(0.5, 1))
+            hold = min(asked, _LONGEST_HOLD_SECONDS)
+            self._lines_wait_until = max(self._lines_wait_until, time.monotonic() + hold)
+            wait = max(asked if live else hold, pause * random.uniform(0.5, 1))
             if time.monotonic() + wait > give_up:
-                raise kind(
-                    f"{self._name} {reason}", code="upstream_unavailable", retry_after=max(asked, pause)
-                )
+                raise kind(f"{self._name} {reason}", code=_DOWN, retry_after=max(asked, pause))
             await asyncio.sleep(wait)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
-    async def _check_health(self, like: BackendRequest) -> None:
-        """A batch line must not be blamed for a server that fails on everything."""
-        async with aclosing(await self._send(like.harmless(), give_up=0)) as response:
-            if not response.is_success:
-                raise Unavailable(f"{self._name} fails on every request.", code="upstream_unavailable")
+    async def _post(self, request: BackendRequest) -> httpx2.Response:
+        model = self._settings.upstream_model or self._settings.names.id
+        body = request.model_dump(mode="json", exclude_unset=True) | {"model": model}
+        message = self._http.build_request("POST", request.path.removeprefix("/v1/"), json=body)
+        return await self._http.send(message, stream=True)
+
+    async def _post_line(self, request: BackendRequest) -> httpx2.Response:
+        """Reads the whole reply under one clock, since a server that hangs may still send blanks."""
+        seconds = self._settings.upstream_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds), aclosing(await self._post(request)) as response:
+                await response.aread()
+        except TimeoutError:
+            reason = f"{self._name} gave no reply in {seconds} s (EMBERLINE_UPSTREAM_TIMEOUT_SECONDS)."
+            raise OutOfTime(reason, code="deadline_exceeded") from None
+        return response
 
     def _refusal(self, response: httpx2.Response) -> ApiError:
         error = _error_in(response)
@@ -127,13 +147,11 @@ class RelayBackend(Backend):
             return InvalidRequest(error["message"], param=param, code=code)
         if response.status_code == 504:
             return OutOfTime(f"{self._name} ran out of time: {error['message']}", code="deadline_exceeded")
-        # Any other 4xx is about our key, address or model name, and not about the caller's.
+        # Any other 4xx is most likely about our key, address or model name, and not about the caller's.
         kind = ApiError if response.status_code >= 500 else Unavailable
-        return kind(
-            f"{self._name} answered {response.status_code}: {error['message']}", code="upstream_error"
-        )
+        return kind(f"{self._name} answered {response.status_code}: {error['message']}", code=_FAILED)
 
-    async def _events(self, response: httpx2.Response) -> Chunks:
+    async def _events(self, response: httpx2.Response, request: BackendRequest) -> Chunks:
         rest = b""
         async for piece in response.aiter_bytes():
             *lines, rest = (rest + piece).split(b"\n")  # not aiter_lines, which also splits on U+2028
@@ -141,23 +159,25 @@ class RelayBackend(Backend):
                 if data == b"[DONE]":
                     return
                 if data:
-                    yield self._parse(data)
+                    yield self._parse(data, request)
         raise self._broke_off("its stream ended early")
 
-    def _parse(self, data: bytes) -> Json:
-        with suppress(ValueError):
-            match json.loads(data):
+    def _parse(self, data: bytes, request: BackendRequest) -> Json:
+        try:
+            match inspection.load(data):
                 case {"error": {"message": str(message)} as error}:
-                    raise ApiError(message, code=str(error.get("code") or "upstream_error"))
-                case dict(body) if not body.get("error"):
-                    return body
-        raise ApiError(
-            f"{self._name} sent something other than a reply: {data[:200]!r}", code="upstream_error"
-        )
+                    raise ApiError(message, code=str(error.get("code") or _FAILED))
+                case {"error": error} if error:
+                    raise ValueError("it holds an error")
+                case body:
+                    return inspection.inspect(body, request)
+        except ValueError as flaw:
+            reason = f"{self._name} sent something other than a reply ({flaw}): {data[:200]!r}"
+            raise ApiError(reason, code=_FAILED) from None
 
     def _broke_off(self, cause: object) -> ApiError:
         # Not `Unavailable`: as when a worker dies, the request may be what killed it.
-        return ApiError(f"{self._name} broke off: {cause}", code="upstream_error")
+        return ApiError(f"{self._name} broke off: {cause}", code=_FAILED)
 
 
 class _Relayed(Reply):
@@ -195,7 +215,7 @@ def upstream_backend(settings: Settings, url: str) -> RelayBackend:
 
 def _error_in(response: httpx2.Response) -> Json:
     with suppress(ValueError):
-        match response.json():
+        match inspection.load(response.content):
             case {"error": {"message": str()} as error} | ({"message": str()} as error):
                 return dict(error)
     return {"message": response.text[:500] or response.reason_phrase}

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import aclosing
 
+from emberline.protocol.errors import ApiError
 from emberline.protocol.reply import Chunks, Json, Reply
 
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
@@ -105,10 +106,13 @@ class _Draft:
         """A relayed call may come in many fragments, of which the first has the name."""
         function = call.get("function") or {}
         if name := function.get("name"):
+            call_id = call.get("id") or _new_id("call")
             yield from self._open(
-                id=_new_id("fc"), type="function_call", call_id=call["id"], name=name, arguments=""
+                id=_new_id("fc"), type="function_call", call_id=call_id, name=name, arguments=""
             )
         if arguments := function.get("arguments"):
+            if not self._output or self._output[-1]["type"] != "function_call":
+                raise ApiError("The upstream server sent arguments outside a call.", code="upstream_error")
             self._output[-1]["arguments"] += arguments
             yield self._item_event("function_call_arguments.delta", delta=arguments)
 
@@ -148,10 +152,11 @@ def _new_id(kind: str) -> str:
 def _usage(usage: Json) -> Json:
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
+    given, made = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
     return {
-        "input_tokens": usage["prompt_tokens"],
+        "input_tokens": given,
         "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-        "output_tokens": usage["completion_tokens"],
+        "output_tokens": made,
         "output_tokens_details": {"reasoning_tokens": reasoning},
-        "total_tokens": usage["prompt_tokens"] + usage["completion_tokens"],
+        "total_tokens": given + made,
     }

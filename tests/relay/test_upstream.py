@@ -1,6 +1,7 @@
 """The upstream backend, against a server that misbehaves on request."""
 
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from email.utils import formatdate
@@ -88,6 +89,8 @@ def test_a_stream_that_goes_wrong_is_an_error(upstream, relay, ending, reason):
         (500, b"<html>", 500, "answered 500: <html>"),
         (504, None, 504, "ran out of time"),
         (200, b"<html>", 500, "something other than a reply"),
+        (200, b"{}", 500, "choices: Field required"),
+        (200, {"choices": [{"message": {"content": 7}}]}, 500, "message.content: Input should be"),
     ],
 )
 def test_a_refusal_blames_the_right_side_and_is_not_tried_again(upstream, relay, theirs, body, ours, reason):
@@ -122,13 +125,15 @@ def test_a_wait_too_long_for_a_live_call_is_passed_on(upstream, relay, status):
     assert (caught.value.status_code, caught.value.response.headers["Retry-After"]) == (status, "600")
 
 
-def test_a_batch_sends_nothing_during_a_long_retry_after(upstream, relay, caplog):
-    upstream.script = [refusal(429, headers={"Retry-After": "600"})]
-    client = relay(max_running=1, lease_seconds=2)
-    batch = submit(client, numbered(2))
-    eventually(lambda: caplog.text.count("will be tried again") >= 2 or len(upstream.seen) > 1)
-    assert len(upstream.seen) == 1
-    assert client.batches.retrieve(batch.id).request_counts.failed == 0
+def test_a_retry_after_holds_back_all_lines_but_not_for_a_day(upstream, relay, monkeypatch):
+    monkeypatch.setattr("emberline.backends.relay._LONGEST_HOLD_SECONDS", 1, raising=False)
+    upstream.script = [refusal(429, headers={"Retry-After": "86400"})]
+    client = relay(wake_seconds=0)
+    with pytest.raises(openai.RateLimitError):
+        ask(client)
+    assert wait(client, submit(client, numbered(2)), seconds=30).request_counts.completed == 2
+    refused, first_line, _ = upstream.seen
+    assert first_line.at >= refused.at + 1
 
 
 def test_a_server_that_is_down_is_a_503(relay):
@@ -192,19 +197,83 @@ def test_cancelling_a_batch_hangs_up_upstream(upstream, relay):
     assert wait(client, batch).status == "cancelled"
 
 
-def test_only_the_lines_that_the_server_cannot_answer_become_errors(upstream, relay):
-    faults = {"Say 1": refusal(400), "Say 2": refusal(500), "Say 3": refusal(504)}
+def answer_but_for(upstream, faults):
     upstream.otherwise = lambda exchange: faults.get(exchange.seen.text, Exchange.echo)(exchange)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        *((refusal(status), f"answered {status}: Not now") for status in (403, 404, 500, 502)),
+        (refusal(504), "ran out of time"),
+        (refusal(200, b"{}"), "something other than a reply"),
+    ],
+)
+def test_a_line_that_is_always_refused_fails_and_costs_its_neighbours_nothing(upstream, relay, fault, reason):
+    answer_but_for(upstream, {"Say 1": fault, "Say 2": refusal(400)})
     client = relay()
-    batch = wait(client, submit(client, numbered(5)))
-    assert [row["custom_id"] for row in rows(client, batch.output_file_id)] == ["id-0", "id-4"]
-    assert [row["custom_id"] for row in rows(client, batch.error_file_id)] == ["id-1", "id-2", "id-3"]
+    batch = wait(client, submit(client, numbered(12)), seconds=30)
+    refused, rejected = rows(client, batch.error_file_id)
+    assert (refused["custom_id"], refused["error"]["code"]) == ("id-1", "line_failed")
+    assert reason in refused["error"]["message"]
+    assert (rejected["response"]["status_code"], batch.request_counts.completed) == (400, 10)
+    asked = Counter(seen.text for seen in upstream.seen)
+    assert {text for text, count in asked.items() if count > 1} == {"Say 1", "Hi"}
 
 
-def test_no_line_is_blamed_while_the_server_fails_on_everything(upstream, relay, caplog):
-    upstream.otherwise = refusal(500)
-    client = relay(lease_seconds=2)
+def test_a_line_that_hangs_fails_even_if_blanks_keep_coming(upstream, relay):
+    def blanks():
+        while not upstream.gate.wait(0.1):
+            yield b" "
+
+    answer_but_for(upstream, {"Say 0": lambda exchange: exchange.events(blanks())})
+    client = relay(upstream_timeout_seconds=1)
+    batch = wait(client, submit(client, numbered(1)), seconds=60)
+    [row] = rows(client, batch.error_file_id)
+    assert "no reply in 1 s (EMBERLINE_UPSTREAM_TIMEOUT_SECONDS)" in row["error"]["message"]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_line_is_never_blamed_for_a_server_that_says_it_is_busy(upstream, relay, monkeypatch, status):
+    monkeypatch.setattr("emberline.backends.relay._LONGEST_PAUSE", 0)
+    answer_but_for(upstream, {"Say 0": refusal(status)})
+    client = relay()
     batch = submit(client, numbered(1))
-    eventually(lambda: "fails on every request" in caplog.text)
+    eventually(lambda: len(upstream.seen) > 20)
     upstream.otherwise = Exchange.echo
     assert wait(client, batch).request_counts.completed == 1
+
+
+@pytest.mark.parametrize("fault", [refusal(401), refusal(502), refusal(200, b"{}")])
+def test_no_line_is_blamed_while_the_server_fails_on_everything(upstream, relay, caplog, fault):
+    upstream.otherwise = fault
+    client = relay(lease_seconds=2)
+    batch = submit(client, numbered(1))
+    eventually(lambda: "fails on every request" in caplog.text, seconds=30)
+    upstream.otherwise = Exchange.echo
+    assert wait(client, batch).request_counts.completed == 1
+
+
+def test_an_outage_does_not_throw_away_the_calls_under_way(upstream, relay, caplog):
+    answer_but_for(upstream, {"Say 0": Exchange.echo_at_the_gate, "Say 1": refusal(403), "Hi": refusal(403)})
+    client = relay(lease_seconds=2)
+    batch = submit(client, numbered(2))
+    eventually(lambda: {"Say 0", "Hi"} <= {seen.text for seen in upstream.seen}, seconds=30)
+    upstream.gate.set()
+    eventually(lambda: "fails on every request" in caplog.text)
+    upstream.otherwise = Exchange.echo
+    assert wait(client, batch).request_counts.completed == 2
+    assert [seen.text for seen in upstream.seen].count("Say 0") == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "counted"), [("3.0", 3), ('"3"', 3), ("-1", 0), ("1e300", 0), ("[]", 0), ("null", 0)]
+)
+def test_an_odd_usage_is_made_whole_and_the_answer_is_kept(upstream, relay, given, counted):
+    body = '{"choices": [{"message": {"content": "Cut \\ud83d"}}], "usage": {"prompt_tokens": GIVEN}}'
+    upstream.otherwise = refusal(200, body.replace("GIVEN", given).encode())
+    client = relay()
+    batch = wait(client, submit(client, numbered(1)), seconds=30)
+    [row] = rows(client, batch.output_file_id)
+    assert (reply_text(row), batch.usage.input_tokens) == ("Cut \ufffd", counted)
+    assert client.responses.create(model=SMOL, input="Hello").usage.total_tokens == counted
