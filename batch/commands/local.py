@@ -7,7 +7,7 @@ from pathlib import Path
 from batch.commands.client import DirectClient
 from batch.commands.watching import watch
 from batch.depot import Depot
-from batch.pipeline.advance import dispatch_again
+from batch.pipeline.dispatch import dispatch_again
 from batch.pipeline.sweep import sweep
 from batch.queue.sqlite import SqliteQueue
 from batch.worker.polling import poll, stop_on_signals

@@ -25,11 +25,13 @@ async def watch(client: Client, batch: Batch) -> None:
     with Progress(*columns, console=Console(stderr=True), speed_estimate_period=120) as progress:
         # Starting from what is already done keeps a resumed run's rate honest.
         task = progress.add_task(batch.status, total=None, completed=_done(batch), rate="")
-        pause = _SHORTEST_PAUSE
+        pause, told = _SHORTEST_PAUSE, ""
         while not batch.has_ended:
             await asyncio.sleep(pause)
             pause = min(pause * 1.02, _LONGEST_PAUSE)
             batch = await off_loop(client.get, batch.id)
+            if batch.status_details and batch.status_details != told:
+                progress.console.print(told := batch.status_details, markup=False)
             speed = progress.tasks[0].speed
             progress.update(
                 task,
@@ -47,7 +49,8 @@ def summary(batch: Batch) -> str:
     text += f"{counts.completed:,} of {counts.total:,} lines done, {counts.failed:,} failed"
     if usage:
         text += f", {usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
-    return "\n  ".join([text, *(error.message for error in (batch.errors.data if batch.errors else []))])
+    errors = [error.message for error in batch.errors.data] if batch.errors else []
+    return "\n  ".join(filter(None, [text, batch.status_details, *errors]))
 
 
 def _done(batch: Batch) -> int:

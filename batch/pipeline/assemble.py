@@ -24,9 +24,10 @@ def assemble(depot: Depot, order: Order, manifest: Manifest, verdict: Verdict, p
     return batch.model_copy(update={"status": verdict.ending, f"{verdict.ending}_at": depot.now()})
 
 
-def refuse(depot: Depot, order: Order, manifest: Manifest) -> Batch:
-    failure = {"status": "failed", "failed_at": depot.now(), "errors": BatchErrors(data=manifest.errors)}
-    return describe(order, manifest, None, Tally()).model_copy(update=failure)
+def refuse(depot: Depot, order: Order, manifest: Manifest, verdict: Verdict) -> Batch:
+    ending = "cancelled" if verdict.ending == "cancelled" else "failed"
+    failure = {"status": ending, f"{ending}_at": depot.now(), "errors": BatchErrors(data=manifest.errors)}
+    return describe(order, manifest, verdict, Tally()).model_copy(update=failure)
 
 
 def wrap_up(depot: Depot, ledger: Ledger, order: Order, batch: Batch) -> None:

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-_STRIKES_BEFORE_NARROWING = 2  # workers also die for reasons of their own
+STRIKES_BEFORE_NARROWING = 2  # workers also die for reasons of their own
 STRIKES_ALONE = 3
 
 
@@ -22,7 +22,7 @@ class Blame(BaseModel, frozen=True):
         return self.suspect if self.strikes_alone >= STRIKES_ALONE else None
 
     def next_width(self, lines_in_flight: int) -> int | None:
-        if self.strikes >= (1 if self.width else _STRIKES_BEFORE_NARROWING):
+        if self.strikes >= (1 if self.width else STRIKES_BEFORE_NARROWING):
             return max(1, min(self.width or lines_in_flight, lines_in_flight) // 2)
         return self.width
 

@@ -34,6 +34,10 @@ class Order(Record):
     identity: str | None = None  # the write-once key that this order won
     fingerprint: str | None = None  # of what claimed that key
 
+    @property
+    def is_local(self) -> bool:
+        return self.expires_at is None
+
     def is_overdue(self, now: int) -> bool:
         return self.expires_at is not None and now >= self.expires_at
 
@@ -46,6 +50,7 @@ class Manifest(Record):
     endpoint: str
     shards: int = 0
     lines: int = 0
+    ahead: int | None = None  # shards that wait in the queue at a time; None: all
     errors: list[BatchError] = []
 
 
@@ -63,6 +68,14 @@ class Verdict(Record):
 
     ending: Ending
     at: float
+
+
+class PassedOver(Record):
+    """The last time that a worker left the batch to one of its own model. Overwritten."""
+
+    at: int
+    served: str  # the model of that worker
+    lines_done: int
 
 
 class End(Record):
@@ -99,6 +112,12 @@ class Ledger:
 
     def commit_end(self, batch: Batch) -> Batch:
         return End(batch=batch).commit(self.store, f"{self.state}end").batch
+
+    def passed_over(self) -> PassedOver | None:
+        return PassedOver.find(self.store, f"{self.work}passed-over")
+
+    def pass_over(self, note: PassedOver) -> None:
+        note.overwrite(self.store, f"{self.work}passed-over")
 
     def shard_key(self, attempt: str, shard: int) -> str:
         return f"{self.work}shards/{attempt}/{shard:06d}"

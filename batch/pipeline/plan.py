@@ -1,7 +1,6 @@
 """Validates a batch's input and cuts it into shards."""
 
 import json
-import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
@@ -12,39 +11,53 @@ from batch.files import MAX_FILE_BYTES, content_key
 from batch.formats.jsonl import read_jsonl
 from batch.formats.prompts import read_requests
 from batch.formats.rows import Fault, Row
+from batch.pipeline.attempts import Attempt, Attempts
+from batch.pipeline.blame import STRIKES_ALONE
 from batch.pipeline.checks import MAX_ERRORS, check_lines, find_endpoint
 from batch.pipeline.ledger import Ledger, Line, Manifest, Order, Shard
-from batch.record import Record
 from batch.store import Missing
 from emberline.protocol.batches import BatchError
 
 # Shards start small, to spread a short batch over workers, and grow, so that a long one makes few calls.
-FEWEST_LINES, MOST_LINES, GROWTH = 64, 1000, 8
+# The largest is also the turn that one batch takes before the next.
+FEWEST_LINES, MOST_LINES, GROWTH = 64, 500, 8
 _MOST_SHARD_BYTES = 4 * 2**20
-_ATTEMPTS_WHEN_OVERDUE = 10
+_UNREADABLE = Fault(
+    "unreadable_file",
+    f"Read alone {STRIKES_ALONE} times, the file always failed, killed its worker or ran out of time.",
+)
+_NEVER_READ = Fault("batch_cancelled", "The batch was cancelled after an attempt to read its file had died.")
 
 
-def plan(depot: Depot, ledger: Ledger, order: Order) -> Manifest:
-    """Each attempt cuts under a prefix of its own and one manifest wins, so cuts never mix."""
-    attempt = secrets.token_hex(8)
-    attempts = f"{ledger.work}attempts/"
-    cut = _Cut(order.endpoint)
-    if order.is_overdue(depot.now()) and len(list(depot.store.keys(attempts))) >= _ATTEMPTS_WHEN_OVERDUE:
-        # Even a file that kills every planner must let its batch end.
-        cut.faults.append(
-            Fault("unreadable_file", "Every attempt to read the file failed or ran out of time.")
+def plan(depot: Depot, ledger: Ledger, order: Order) -> Manifest | None:
+    """None while another planner may be at work.
+
+    Each attempt cuts under a prefix of its own and one manifest wins, so cuts never mix.
+    """
+    earlier = Attempts.read(depot, ledger)
+    if earlier.claim_left:
+        return None
+    attempt, cut = Attempt(depot, ledger, order, earlier), _Cut(order.endpoint)
+    with attempt.charged():
+        if earlier.is_guilty:
+            cut.faults.append(_UNREADABLE)
+        elif earlier.strikes and ledger.verdict():
+            cut.faults.append(_NEVER_READ)
+        else:
+            for shard in cut.shards(depot, order):
+                shard.overwrite(depot.store, ledger.shard_key(attempt.id, cut.shard_count - 1))
+                attempt.keep_claim()
+        errors = [BatchError(**asdict(fault)) for fault in cut.faults]
+        manifest = Manifest(
+            at=depot.now(),
+            attempt=attempt.id,
+            endpoint=cut.endpoint,
+            shards=0 if errors else cut.shard_count,
+            lines=0 if errors else cut.line_count,
+            ahead=None if order.is_local else depot.settings.shards_ahead,
+            errors=errors,
         )
-    else:
-        Record().overwrite(depot.store, attempts + attempt)
-        for shard in cut.shards(depot, order):
-            shard.overwrite(depot.store, ledger.shard_key(attempt, cut.shard_count - 1))
-    errors = [BatchError(**asdict(fault)) for fault in cut.faults]
-    shards, lines = (0, 0) if errors else (cut.shard_count, cut.line_count)
-    return ledger.commit_manifest(
-        Manifest(
-            at=depot.now(), attempt=attempt, endpoint=cut.endpoint, shards=shards, lines=lines, errors=errors
-        )
-    )
+        return ledger.commit_manifest(manifest)
 
 
 class _Cut:

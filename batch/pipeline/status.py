@@ -10,7 +10,13 @@ def current_status(ledger: Ledger, order: Order) -> Batch:
         return ended
     manifest = ledger.manifest()
     tally = read_progress(ledger).total if manifest else Tally()
-    return describe(order, manifest, ledger.verdict(), tally)
+    batch = describe(order, manifest, ledger.verdict(), tally)
+    passed = ledger.passed_over() if batch.status == "in_progress" else None
+    if passed and passed.lines_done == tally.done:
+        batch.status_details = (
+            f"It waits for a worker that serves {batch.model}. The last to see it serves {passed.served}."
+        )
+    return batch
 
 
 def describe(order: Order, manifest: Manifest | None, verdict: Verdict | None, tally: Tally) -> Batch:
@@ -33,7 +39,7 @@ def describe(order: Order, manifest: Manifest | None, verdict: Verdict | None, t
         batch.usage = _usage(tally)
     if verdict and verdict.ending == "cancelled":
         batch.status, batch.cancelling_at = "cancelling", int(verdict.at)
-    elif verdict:
+    elif verdict and not (manifest and manifest.errors):
         batch.status, batch.finalizing_at = "finalizing", int(verdict.at)
     return batch
 

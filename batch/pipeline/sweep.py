@@ -2,22 +2,26 @@
 
 import logging
 import math
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice, takewhile
 
 from batch.depot import Depot
 from batch.disposal import delete_what_is_due
 from batch.files import content_key
 from batch.messages import Advance
-from batch.pipeline.advance import advance, launch, send_shards
+from batch.pipeline.advance import advance, launch
+from batch.pipeline.dispatch import already_sent, send_shards
 from batch.pipeline.ledger import OPEN, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.tally import read_progress
+from batch.queue import Queue
 from batch.record import Record
 from emberline import logs
 
 log = logging.getLogger(__name__)
 
-_PROBES = 4  # shards resent when a backlog might explain the silence
+_SPARE_MESSAGES = 4  # that a queue may hold beyond those it should, since its depth is only rough
 _LONGEST_BACKOFF_SECONDS = 3600
 
 
@@ -31,14 +35,8 @@ class Watch(Record):
 
 def sweep(depot: Depot, deadline: float = math.inf) -> None:
     orders = [order for key in depot.store.keys(OPEN) if (order := Order.find(depot.store, key))]
-    for order in reversed(orders):  # oldest first
-        if depot.clock() >= deadline:
-            return
-        with logs.fields(batch_id=order.id):
-            try:
-                _tend(depot, order)
-            except Exception:
-                log.exception("The sweep could not tend a batch")
+    if orders:
+        _tend(depot, orders[::-1], deadline)  # oldest first
     needed = {order.source.key for order in orders}
     needed |= {content_key(order.only_ids_in) for order in orders if order.only_ids_in}
     for _ in delete_what_is_due(depot.store, depot.now(), needed.__contains__):
@@ -46,39 +44,71 @@ def sweep(depot: Depot, deadline: float = math.inf) -> None:
             return
 
 
-def _tend(depot: Depot, order: Order) -> None:
+class _Awaited:
+    """The messages that should be under way for a batch: its shards or, with none, one `Advance`."""
+
+    def __init__(self, depot: Depot, ledger: Ledger) -> None:
+        self._depot, self._ledger = depot, ledger
+        manifest, progress = ledger.manifest(), read_progress(ledger)
+        self._shards = already_sent(ledger, manifest, progress.unsealed(manifest.shards)) if manifest else []
+        self.queue = depot.work if self._shards else depot.jobs
+        self.count = len(self._shards) or 1
+        self._key = f"{ledger.work}watch"
+        position = (manifest.shards if manifest else 0, len(progress.sealed), progress.total.done)
+        watch = Watch.find(depot.store, self._key)
+        if watch is None or watch.position != position:
+            watch = Watch(at=depot.now(), position=position)
+            watch.overwrite(depot.store, self._key)
+        self._watch = watch
+
+    def resend_if_stalled(self, most: int) -> int:
+        """Returns how many were sent."""
+        depot, ledger, watch = self._depot, self._ledger, self._watch
+        lease, now = depot.settings.lease_seconds, depot.now()
+        if now < watch.at + min(lease * 2 ** (watch.nudges + 1), _LONGEST_BACKOFF_SECONDS):
+            return 0
+        if (passed := ledger.passed_over()) and now < passed.at + 2 * lease:
+            return 0  # a worker has just seen its message
+        Watch(at=now, position=watch.position, nudges=watch.nudges + 1).overwrite(depot.store, self._key)
+        if not self._shards:
+            depot.send(Advance(batch_id=ledger.batch_id))
+            return 1
+        idle = (each for each in self._shards if ShardLog(ledger, each).peek().claimed_until <= depot.clock())
+        send_shards(depot, ledger.batch_id, shards := list(islice(idle, most)))
+        return len(shards)
+
+
+def _tend(depot: Depot, orders: list[Order], deadline: float) -> None:
+    """A long backlog is no loss: a queue gets only as many messages as it is short of, over all batches."""
+    room: dict[Queue, int] = {queue: _SPARE_MESSAGES - queue.depth() for queue in (depot.jobs, depot.work)}
+    awaited: dict[str, _Awaited] = {}
+    for order in takewhile(lambda _: depot.clock() < deadline, orders):
+        with _sparing_the_others(order.id):
+            if messages := _survey(depot, order):
+                awaited[order.id] = messages
+                room[messages.queue] += messages.count
+    for batch_id, messages in awaited.items():
+        if room[messages.queue] > 0 and depot.clock() < deadline:
+            with _sparing_the_others(batch_id):
+                room[messages.queue] -= messages.resend_if_stalled(room[messages.queue])
+
+
+def _survey(depot: Depot, order: Order) -> _Awaited | None:
     ledger = Ledger(depot.store, order.id)
     if ledger.order() is None:
         launch(depot, order)
-        return
+        return None
     verdict = ledger.verdict()
     if order.is_overdue(depot.now()) or (verdict and verdict.ending == "cancelled"):
         advance(depot, order.id)  # here and now: its message may be far back in a shared queue
-        return
-    manifest, progress = ledger.manifest(), read_progress(ledger)
-    shards = manifest.shards if manifest else 0
-    if not _has_stalled(depot, ledger, (shards, len(progress.sealed), progress.total.done)):
-        return
-    if unsealed := progress.unsealed(shards):
-        _resend(depot, ledger, unsealed)
-    else:
-        depot.send(Advance(batch_id=order.id))
+        return None
+    return _Awaited(depot, ledger)
 
 
-def _has_stalled(depot: Depot, ledger: Ledger, position: tuple[int, int, int]) -> bool:
-    key, now = f"{ledger.work}watch", depot.now()
-    watch = Watch.find(depot.store, key)
-    if watch is None or watch.position != position:
-        Watch(at=now, position=position).overwrite(depot.store, key)
-        return False
-    if now < watch.at + min(depot.settings.lease_seconds * 2 ** (watch.nudges + 1), _LONGEST_BACKOFF_SECONDS):
-        return False
-    Watch(at=now, position=position, nudges=watch.nudges + 1).overwrite(depot.store, key)
-    return True
-
-
-def _resend(depot: Depot, ledger: Ledger, unsealed: list[int]) -> None:
-    """A long backlog is no loss: only shards in excess of the queue's depth are surely missing."""
-    count = max(_PROBES, len(unsealed) - depot.work.depth())
-    idle = (shard for shard in unsealed if ShardLog(ledger, shard).peek().claimed_until <= depot.clock())
-    send_shards(depot, ledger.batch_id, list(islice(idle, count)))
+@contextmanager
+def _sparing_the_others(batch_id: str) -> Iterator[None]:
+    with logs.fields(batch_id=batch_id):
+        try:
+            yield
+        except Exception:
+            log.exception("The sweep could not tend a batch")

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from batch.depot import Depot
 from batch.messages import Advance, RunShard
-from batch.pipeline.ledger import Ledger, Line, Manifest, Order
+from batch.pipeline.advance import advance
+from batch.pipeline.dispatch import send_next
+from batch.pipeline.ledger import Ledger, Line, Manifest, Order, PassedOver
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.tally import is_sealed, read_progress
 from batch.worker import off_loop
@@ -35,13 +36,14 @@ class _Assignment:
 
 
 class ShardRunner:
-    def __init__(self, depot: Depot, service: Service, stopping: asyncio.Event, *, sole: bool) -> None:
+    def __init__(
+        self, depot: Depot, service: Service, lanes: Lanes, stopping: asyncio.Event, *, sole: bool
+    ) -> None:
         self._depot = depot
         self._service = service
         self._stopping = stopping
         self._sole = sole
-        # A little more than the engine runs, so that it stays full while the next shard is fetched.
-        self._lanes = Lanes(math.ceil(depot.settings.max_running * 1.25))
+        self._lanes = lanes
 
     async def handle(
         self, message: RunShard, deadline: float, on_all_started: Callable[[], None]
@@ -51,8 +53,9 @@ class ShardRunner:
         if work is None:
             return None
         if work.order.names.id != self._service.names.id:
-            log.warning("Leaving the batch to a worker that serves %s", work.order.names.id)
+            await off_loop(self._pass_over, work)
             return min(_WRONG_MODEL_SECONDS, self._depot.settings.lease_seconds)
+        await off_loop(send_next, self._depot, work.ledger, work.manifest, message.shard)
         await self._service.backend.wait_until_ready()  # first: a model that cannot load is no line's fault
         if wait := await off_loop(self._read_unless_claimed, work.log):
             return wait
@@ -79,6 +82,13 @@ class ShardRunner:
             self._depot.send(Advance(batch_id=order.id))
             return None
         return _Assignment(ledger, order, manifest, ShardLog(ledger, message.shard))
+
+    def _pass_over(self, work: _Assignment) -> None:
+        log.warning("Leaving the batch to a worker that serves %s", work.order.names.id)
+        done = read_progress(work.ledger).total.done
+        work.ledger.pass_over(
+            PassedOver(at=self._depot.now(), served=self._service.names.id, lines_done=done)
+        )
 
     def _read_unless_claimed(self, shard_log: ShardLog) -> float:
         """Returns what is left of another worker's claim."""
@@ -143,6 +153,8 @@ class ShardRunner:
     def _seal(self, work: _Assignment, lines: list[Line]) -> None:
         work.log.seal(lines)
         shards = work.manifest.shards
+        if shards == 1:  # too little to join to be worth another wait in the queue
+            advance(self._depot, work.order.id)
         # The last shard is the cheap test, which spares most shards the listing of all.
-        if is_sealed(work.ledger, shards - 1) and not read_progress(work.ledger).unsealed(shards):
+        elif is_sealed(work.ledger, shards - 1) and not read_progress(work.ledger).unsealed(shards):
             self._depot.send(Advance(batch_id=work.order.id))

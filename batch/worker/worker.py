@@ -3,14 +3,18 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from batch.depot import Depot
 from batch.intake import set_aside, start_drop, start_job
-from batch.messages import Advance, Drop, FileJob, RequestJob, RunShard, parse_message
+from batch.messages import Advance, Drop, FileJob, Message, RequestJob, RunShard, parse_message
 from batch.pipeline.advance import advance
+from batch.pipeline.attempts import Attempts
+from batch.pipeline.ledger import Ledger
 from batch.queue import Delivery
 from batch.worker import off_loop
+from batch.worker.lanes import Lanes
 from batch.worker.shards import ShardRunner
 from emberline import logs
 from emberline.protocol.errors import InvalidRequest, Unavailable
@@ -29,7 +33,9 @@ class Worker:
         self.depot = depot
         self.service = service
         self.stopping = asyncio.Event()
-        self._shards = ShardRunner(depot, service, self.stopping, sole=sole)
+        # A little more than the engine runs, so that it stays full while the next shard is fetched.
+        self._lanes = Lanes(math.ceil(depot.settings.max_running * 1.25))
+        self._shards = ShardRunner(depot, service, self._lanes, self.stopping, sole=sole)
         self._job_seats = asyncio.Semaphore(_JOBS_AT_ONCE)
 
     async def handle(
@@ -62,13 +68,32 @@ class Worker:
             if isinstance(message, RunShard):
                 logs.note(shard=message.shard)
                 return await self._shards.handle(message, deadline, on_room)
-            async with self._job_seats:
+            attempts = await off_loop(self._attempts_to_plan, message)
+            if attempts.claim_left:
+                return attempts.claim_left
+            async with self._alone() if attempts.needs_worker_to_itself else self._job_seats:
                 on_room()
                 await off_loop(self._do_job, message)
         except InvalidRequest as error:
             key = await off_loop(set_aside, self.depot, body, error)
             log.warning("Set a message aside as %s: %s", key, error.code)
         return None
+
+    def _attempts_to_plan(self, message: Message) -> Attempts:
+        if isinstance(message, Advance):
+            ledger = Ledger(self.depot.store, message.batch_id)
+            if not ledger.manifest():
+                return Attempts.read(self.depot, ledger)
+        return Attempts()
+
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        """So that no line and no other file can be the killer."""
+        async with self._lanes.turn, AsyncExitStack() as seats:
+            await self._lanes.wait_until_empty()
+            for _ in range(_JOBS_AT_ONCE):
+                await seats.enter_async_context(self._job_seats)
+            yield
 
     def _do_job(self, message: Advance | RequestJob | FileJob | list[Drop]) -> None:
         if isinstance(message, Advance):

@@ -55,6 +55,7 @@ class Batch(Listed):
     input_file_id: str
     completion_window: Literal["24h"] = "24h"
     status: Status
+    status_details: str | None = Field(None, exclude_if=lambda details: details is None)  # why it waits
     errors: BatchErrors | None = None
     output_file_id: str | None = None
     error_file_id: str | None = None

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from batch.batches import Batches
+from batch.commands.watching import summary
 from batch.depot import DAY
 from batch.files import Files
 from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES
@@ -13,22 +14,13 @@ from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import Conflict, InvalidRequest, NotFound
 from emberline.protocol.files import FileCreate
 from tests.support.batches import CHAT, jsonl, line, numbered, parse_rows
-from tests.support.memory import drain, memory_depot
+from tests.support.memory import drain, memory_depot, status, submit
 from tests.support.serving import settings_for
 
 
 @pytest.fixture
 def depot():
     return memory_depot()
-
-
-def submit(depot, lines):
-    file = Files(depot).create(FileCreate(filename="a", purpose="batch"), [jsonl(lines)])
-    return Batches(depot).create(BatchCreate(input_file_id=file.id, endpoint=CHAT), retries=0)
-
-
-def status(depot, batch):
-    return Batches(depot).get(batch.id)
 
 
 def sweep_for(depot, minutes):
@@ -64,13 +56,27 @@ def test_the_sweep_makes_up_for_lost_messages(depot, messages_handled):
     assert status(depot, batch).request_counts.completed == 200
 
 
-def test_a_long_backlog_is_not_flooded(depot):
-    submit(depot, numbered(20_000))
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize(("batches", "lines"), [(1, 5000), (100, 1)])
+def test_a_long_backlog_is_not_flooded(batches, lines, planned):
+    depot = memory_depot(shards_ahead=20)
+    for _ in range(batches):
+        submit(depot, numbered(lines))
+    if planned:
+        drain(depot, depot.jobs)
+    waiting = depot.jobs.depth() + depot.work.depth()
+    sweep_for(depot, minutes=30)
+    assert waiting <= depot.jobs.depth() + depot.work.depth() <= waiting + 4
+
+
+def test_messages_that_were_lost_from_a_backlog_are_sent_again(depot):
+    batches = [submit(depot, numbered(1)) for _ in range(30)]
     drain(depot, depot.jobs)
-    shards = depot.work.depth()
-    sweep_for(depot, minutes=120)
-    assert shards > 40
-    assert shards < depot.work.depth() <= shards + 20
+    del depot.work.messages[10:20]
+    for _ in range(2):
+        sweep_for(depot, minutes=5)
+        drain(depot)
+    assert {status(depot, batch).status for batch in batches} == {"completed"}
 
 
 def test_deleting_the_input_does_not_harm_its_open_batch(depot):
@@ -101,13 +107,17 @@ def test_past_retention_nothing_is_left_and_a_late_message_does_nothing(depot):
         status(depot, batch)
 
 
-def test_a_worker_for_another_model_leaves_the_shards_alone(depot):
-    batch = submit(depot, numbered(3))
+def test_a_worker_for_another_model_leaves_the_shards_alone_and_the_status_says_so(depot):
+    batch = submit(depot, numbered(100))
     drain(replace(depot, settings=settings_for(model="other/model")))
-    assert (status(depot, batch).status, status(depot, batch).request_counts.completed) == ("in_progress", 0)
+    waiting = status(depot, batch)
+    assert (waiting.status, waiting.request_counts.completed) == ("in_progress", 0)
+    assert f"a worker that serves {batch.model}. The last to see it serves other/model" in summary(waiting)
     depot.clock.now += 60
+    drain(depot, most=1)
+    assert "status_details" not in status(depot, batch).model_dump()
     drain(depot)
-    assert status(depot, batch).request_counts.completed == 3
+    assert status(depot, batch).request_counts.completed == 100
 
 
 def test_a_first_try_that_stalls_while_its_retry_succeeds_starts_no_second_batch(depot, monkeypatch):
@@ -138,14 +148,6 @@ def test_a_status_poll_reads_no_results(depot):
     for key in [key for key in depot.store.keys("work/") if "/tally/" not in key]:
         del depot.store.objects[key]
     assert status(depot, batch).request_counts.completed == 128
-
-
-def test_a_file_that_no_planner_survives_still_ends(depot, monkeypatch):
-    monkeypatch.setattr("batch.pipeline.plan.read_jsonl", lambda stream: 1 / 0)
-    batch = submit(depot, numbered(1))
-    depot.clock.now += DAY
-    sweep_for(depot, minutes=11)
-    assert status(depot, batch).errors.data[0].code == "unreadable_file"
 
 
 def nested(depth):

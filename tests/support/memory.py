@@ -5,11 +5,16 @@ import io
 import itertools
 from dataclasses import dataclass
 
+from batch.batches import Batches
 from batch.depot import Depot
+from batch.files import Files
 from batch.queue import Delivery
 from batch.store import Missing, Stat
 from batch.worker.worker import Worker
+from emberline.protocol.batches import BatchCreate
+from emberline.protocol.files import FileCreate
 from emberline.service import Service
+from tests.support.batches import CHAT, jsonl
 from tests.support.scripted import EchoBackend
 from tests.support.serving import settings_for
 
@@ -108,6 +113,15 @@ class MemoryQueue:
 def memory_depot(**settings):
     clock = Clock()
     return Depot(settings_for(**settings), MemoryStore(), MemoryQueue(clock), MemoryQueue(clock), clock)
+
+
+def submit(depot, lines):
+    file = Files(depot).create(FileCreate(filename="a", purpose="batch"), [jsonl(lines)])
+    return Batches(depot).create(BatchCreate(input_file_id=file.id, endpoint=CHAT), retries=0)
+
+
+def status(depot, batch):
+    return Batches(depot).get(batch.id)
 
 
 def drain(depot, *queues, most=10_000):

@@ -9,7 +9,7 @@ import pytest
 
 from batch.batches import Batches
 from batch.files import content_key
-from tests.batch.simulation.world import GUILTY, Schedule, World
+from tests.batch.simulation.world import GUILTY, ODD_COUNTS, Schedule, World
 from tests.support.batches import parse_rows, reply_text
 from tests.support.memory import MemoryStore
 
@@ -31,9 +31,21 @@ def simulate(schedule, store=None):
     return world
 
 
+def input_tokens(text):
+    return ODD_COUNTS[text][1] if text in ODD_COUNTS else len(text)
+
+
 def check_promise(world, batch_id):
-    batch, *others = Batches(world.observer).listing()
-    assert (batch.id, others) == (batch_id, [])
+    batches = {each.id: each for each in Batches(world.observer).listing()}
+    batch = batches.pop(batch_id)
+    assert list(batches) == world.deadly_batches, "one call started two batches"
+    assert all(each.errors.data[0].code == "unreadable_file" for each in batches.values())
+    assert (batch.status == "cancelled") == world.cancel_accepted, "a cancel and another ending both won"
+    if batch.errors:  # only for a cancel that came after a planner had died
+        assert (batch.status, batch.errors.data[0].code) == ("cancelled", "batch_cancelled")
+        assert len(list(world.store.keys(f"work/{batch_id}/attempts/"))) > 1 or world.skipped
+        assert not world.generated
+        return
     files = [
         world.store.read(content_key(each)) if each else b""
         for each in (batch.output_file_id, batch.error_file_id)
@@ -49,10 +61,9 @@ def check_promise(world, batch_id):
         "completed": len(good),
         "failed": len(bad),
     }
-    assert batch.usage.input_tokens == sum(len(world.texts[n]) for n in good)
+    assert batch.usage.input_tokens == sum(input_tokens(world.texts[n]) for n in good)
     assert batch.usage.output_tokens == 2 * len(good)
 
-    assert (batch.status == "cancelled") == world.cancel_accepted
     assert batch.status in ("completed", "cancelled") or world.skipped
     for n, row in zip(bad, errors, strict=True):
         if row["response"]:
@@ -63,7 +74,7 @@ def check_promise(world, batch_id):
             assert row["error"]["code"] == f"batch_{batch.status}" != "batch_completed"
 
     # What a user has once been shown is never taken back.
-    assert world.rows_seen <= set(b"".join(files).splitlines())
+    assert world.rows_seen <= set(b"".join(files).splitlines()), "a result was taken back"
     done = [each.request_counts.completed for each in world.statuses]
     assert done == sorted(done)
     assert all(each == batch for each in world.statuses if each.has_ended)
@@ -71,8 +82,10 @@ def check_promise(world, batch_id):
 
 def random_schedule(seed):
     rng = random.Random(seed)
-    lines, under_lambda = rng.choice([1, 20, 33, 70, 100]), rng.random() < 0.3
-    kinds = ["invalid", "kills", "breaks", *["hangs"] * 2 * under_lambda]
+    lines, under_lambda = rng.choice([1, 20, 33, 70, 140]), rng.random() < 0.3
+    relayed = rng.random() < 0.3
+    kinds = [*GUILTY, *ODD_COUNTS] if relayed else ["kills", "breaks", *["hangs"] * 2 * under_lambda]
+    kinds.append("invalid")
 
     def sometimes(value, chance=0.5):
         return value if rng.random() < chance else None
@@ -82,6 +95,9 @@ def random_schedule(seed):
         lines=lines,
         workers=rng.randint(1, 3),
         odd_lines={rng.randrange(lines): rng.choice(kinds) for _ in range(rng.choice([0, 0, 1, 3]))},
+        relayed=relayed,
+        deadly_file=rng.random() < 0.15,
+        shards_ahead=rng.randint(1, 2),
         shared_queue=under_lambda or rng.random() < 0.5,
         under_lambda=under_lambda,
         crash=sometimes(0.005) or 0,
@@ -107,6 +123,7 @@ def explore(seeds):
         *("crash", "pause past the lease", "deadline", "backend outage", "412 from its own write"),
         *("5xx before the call took effect", "5xx after the call took effect"),
         *("lost message", "duplicate message", "late message", "cancel came too late"),
+        *("refusal", "odd reply", "a file killed its planner"),
         *("completed", "cancelled", "expired"),
     }
 
@@ -129,8 +146,15 @@ def test_the_promise_holds_after_a_crash_before_and_after_every_call(ending):
         simulate(replace(calm, crash_at=moment))
 
 
-@pytest.mark.parametrize("where", ["identities/", "/log/", "/verdict"])
-def test_the_promise_breaks_without_the_conditional_write(where):
+@pytest.mark.parametrize(
+    ("where", "failure"),
+    [
+        ("identities/", "one call started two batches"),
+        ("/log/", "a result was taken back"),
+        ("/verdict", "a cancel and another ending both won"),
+    ],
+)
+def test_the_promise_breaks_without_the_conditional_write(where, failure):
     class Unconditional(MemoryStore):
         def create(self, key, data):
             if where in key:
@@ -141,7 +165,7 @@ def test_the_promise_breaks_without_the_conditional_write(where):
         for seed in range(400):
             simulate(random_schedule(seed), Unconditional())
 
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=failure):
         explore_without()
 
 
@@ -152,7 +176,6 @@ def test_without_faults_no_line_is_generated_twice():
 
 @pytest.mark.parametrize("kind", GUILTY)
 def test_a_guilty_line_fails_alone(kind):
-    world = simulate(
-        Schedule(lines=100, workers=1, odd_lines={40: kind}, shared_queue=True, under_lambda=kind == "hangs")
-    )
+    schedule = Schedule(lines=100, workers=1, odd_lines={40: kind}, shared_queue=True)
+    world = simulate(replace(schedule, under_lambda=kind == "hangs", relayed=kind.startswith("gets")))
     assert world.statuses[-1].request_counts.model_dump() == {"total": 100, "completed": 99, "failed": 1}

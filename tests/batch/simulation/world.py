@@ -2,16 +2,20 @@
 
 import asyncio
 import itertools
+import json
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+import httpx2
+
 from batch.batches import Batches
 from batch.depot import DAY, Depot
-from batch.files import Files
+from batch.files import Files, content_key
 from batch.worker import off_loop
 from batch.worker.polling import keep_sweeping, poll
 from batch.worker.worker import Worker
+from emberline.backends.relay import RelayBackend
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import ApiError, Conflict, Unavailable
 from emberline.protocol.files import FileCreate
@@ -26,7 +30,9 @@ from tests.support.serving import settings_for
 
 LEASE = 30
 LAMBDA_SECONDS = 120
-GUILTY = ("kills", "breaks", "hangs")
+REFUSALS = {"gets 403": 403, "gets 404": 404, "gets 502": 502}
+GUILTY = ("kills", "breaks", "hangs", "gets nonsense", *REFUSALS)
+ODD_COUNTS = {"counts 3.0": (3.0, 3), "counts '3'": ("3", 3), "counts -1": (-1, 0)}  # as given, as meant
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,10 @@ class Schedule:
     seed: int = 0
     lines: int = 70
     workers: int = 2
-    odd_lines: dict = field(default_factory=dict)  # by index: "invalid", or one of GUILTY
+    odd_lines: dict = field(default_factory=dict)  # by index: "invalid", or one of GUILTY or ODD_COUNTS
+    relayed: bool = False  # REFUSALS, nonsense and ODD_COUNTS need it
+    deadly_file: bool = False  # a second batch, whose file kills every planner
+    shards_ahead: int = 1
     shared_queue: bool = False
     under_lambda: bool = False
     impatient: bool = False  # the client retries `create` while its first try is still under way
@@ -83,6 +92,10 @@ class Wire:
             if name in ("write_stream", "delete") and not isinstance(arguments[-1], str):
                 arguments = (*arguments[:-1], list(arguments[-1]))  # which may make calls of its own
             self.process.moment("before")
+            if name == "open" and arguments[0] == self.process.world.deadly_key:
+                self.process.world.faults["a file killed its planner"] += 1
+                self.process.kill()
+                raise Killed
             result = getattr(self.target, name)(*arguments)
             if name == "receive" and result is None:
                 self.process.world.loop.block(5)
@@ -134,17 +147,44 @@ class Process:
             raise Unavailable("the backend is down")
         world.generated[text] += 1
 
+    async def answer_as_upstream(self, request):
+        text = json.loads(request.content)["messages"][-1]["content"]
+        try:
+            if text != "Hi":  # the relay's trivial request
+                await self.generate(text)
+        except ApiError as error:
+            return httpx2.Response(error.status, json=error.envelope())
+        if text in REFUSALS or text == "gets nonsense":
+            self.world.faults["refusal" if text in REFUSALS else "odd reply"] += 1
+            return httpx2.Response(REFUSALS.get(text, 200), json={})
+        usage = {"prompt_tokens": ODD_COUNTS.get(text, [len(text)])[0], "completion_tokens": 2}
+        return httpx2.Response(200, json={"choices": [{"message": {"content": text}}], "usage": usage})
+
+    def backend(self):
+        if not self.world.schedule.relayed:
+            return EchoBackend(self.generate)
+        http = httpx2.AsyncClient(
+            base_url="http://upstream/v1", transport=httpx2.MockTransport(self.answer_as_upstream)
+        )
+        return RelayBackend(self.world.settings, http, "The upstream")
+
 
 class World:
     def __init__(self, schedule, store=None):
         self.schedule, self.rng, self.loop = schedule, random.Random(schedule.seed), SimulatedLoop()
-        self.settings = settings_for(lease_seconds=LEASE, max_running=6)
+        self.settings = settings_for(
+            lease_seconds=LEASE,
+            max_running=6,
+            shards_ahead=schedule.shards_ahead,
+            upstream_timeout_seconds=200,
+        )
         self.store, self.jobs = store or MemoryStore(), UnreliableQueue(self)
         self.work = self.jobs if schedule.shared_queue else UnreliableQueue(self)
         self.observer = Depot(self.settings, self.store, self.jobs, self.work, self.clock)
         self.moments, self.faults, self.generated = itertools.count(), Counter(), Counter()
         self.skipped, self.workers, self.cancel_accepted = 0, [], False
         self.statuses, self.rows_seen = [], set()
+        self.deadly_key, self.deadly_batches = None, []
         self.texts = [schedule.odd_lines.get(n, f"text {n}") for n in range(schedule.lines)]
 
     def clock(self):
@@ -156,6 +196,7 @@ class World:
         return happened
 
     def run(self):
+        random.seed(self.schedule.seed)  # for the relay's pauses
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             self.loop.set_exception_handler(lambda loop, context: None)  # the last words of the killed
             return runner.run(self._story())
@@ -165,6 +206,8 @@ class World:
         lines = [line(f"id-{n}", text, n=int(text != "invalid")) for n, text in enumerate(self.texts)]
         file = Files(self.observer).create(FileCreate(filename="in", purpose="batch"), [jsonl(lines)])
         request = BatchCreate(input_file_id=file.id, endpoint=CHAT)
+        if self.schedule.deadly_file:
+            self._submit_deadly_file()
         batch = await self._create(request)
         Files(self.observer).delete(file.id)
         machines += [
@@ -172,7 +215,10 @@ class World:
             asyncio.create_task(self._when_left(self.schedule.expire_within, self._expire)),
             asyncio.create_task(self._when_left(self.schedule.terminate_within, self._terminate)),
         ]
-        while not self._look(batch.id).has_ended:
+        status = Batches(self.observer).get
+        while not (
+            self._look(batch.id).has_ended and all(status(id).has_ended for id in self.deadly_batches)
+        ):
             assert self.loop.time() < DAY / 2, "the batch never ended"
             await asyncio.sleep(7)
         await asyncio.sleep(5 * LEASE)  # for late messages and paused workers to do their worst
@@ -181,6 +227,12 @@ class World:
             assert not machine.done() or machine.result() is None
             machine.cancel()
         return batch.id
+
+    def _submit_deadly_file(self):
+        file = Files(self.observer).create(FileCreate(filename="deadly", purpose="batch"), [b"{}"])
+        self.deadly_key = content_key(file.id)
+        batch = Batches(self.observer).create(BatchCreate(input_file_id=file.id, endpoint=CHAT))
+        self.deadly_batches.append(batch.id)
 
     def _look(self, batch_id):
         batches = Batches(self.observer)
@@ -209,7 +261,7 @@ class World:
     async def _when_left(self, within, action, *arguments):
         if within is not None:
             innocent = sum(text.startswith("text") for text in self.texts)
-            while innocent - len(self.generated) > within:  # noqa: ASYNC110
+            while innocent - sum(text.startswith("text") for text in self.generated) > within:  # noqa: ASYNC110
                 await asyncio.sleep(0.5)
             await asyncio.sleep(self.rng.uniform(0, 1.5))
             await action(*arguments)
@@ -231,9 +283,7 @@ class World:
     async def _keep_a_worker(self):
         while True:
             process = Process(self)
-            self.workers.append(
-                worker := Worker(process.depot, Service(self.settings, EchoBackend(process.generate)))
-            )
+            self.workers.append(worker := Worker(process.depot, Service(self.settings, process.backend())))
             taking = self._as_lambda(worker) if self.schedule.under_lambda else poll(worker)
             process.task = asyncio.gather(taking, keep_sweeping(process.depot, worker.stopping))
             await asyncio.wait([process.task])

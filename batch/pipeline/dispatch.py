@@ -1,0 +1,50 @@
+"""Queues a batch's shards a few at a time, so that open batches take turns.
+
+Whoever takes a shard queues the one `ahead` places on. A batch thus keeps that many waiting, however many
+workers there are, and a batch that comes later waits for those alone.
+"""
+
+from batch.depot import Depot
+from batch.messages import Advance, RunShard
+from batch.pipeline.ledger import Ledger, Manifest
+from batch.record import Record
+
+
+def send_first(depot: Depot, ledger: Ledger, manifest: Manifest, unsealed: list[int]) -> None:
+    first = [shard for shard in unsealed if _is_among_first(manifest, shard)]
+    _send_once(depot, ledger, first, _mark(ledger))
+
+
+def send_next(depot: Depot, ledger: Ledger, manifest: Manifest, taken: int) -> None:
+    if manifest.ahead and (shard := taken + manifest.ahead) < manifest.shards:
+        _send_once(depot, ledger, [shard], _mark(ledger, shard))
+
+
+def already_sent(ledger: Ledger, manifest: Manifest, shards: list[int]) -> list[int]:
+    marks = set(ledger.store.keys(_mark(ledger)))
+    return [shard for shard in shards if _is_among_first(manifest, shard) or _mark(ledger, shard) in marks]
+
+
+def send_shards(depot: Depot, batch_id: str, shards: list[int]) -> None:
+    depot.send(*(RunShard(batch_id=batch_id, shard=shard) for shard in shards))
+
+
+def dispatch_again(depot: Depot, batch_id: str) -> None:
+    """For a local run, whose messages were all lost with their queue."""
+    depot.store.delete([_mark(Ledger(depot.store, batch_id))])
+    depot.send(Advance(batch_id=batch_id))
+
+
+def _is_among_first(manifest: Manifest, shard: int) -> bool:
+    return manifest.ahead is None or shard < manifest.ahead
+
+
+def _send_once(depot: Depot, ledger: Ledger, shards: list[int], mark: str) -> None:
+    """Without the mark, one repeated message would repeat all that follow it."""
+    if not depot.store.stat(mark):
+        send_shards(depot, ledger.batch_id, shards)
+        Record().overwrite(depot.store, mark)
+
+
+def _mark(ledger: Ledger, shard: int | None = None) -> str:
+    return f"{ledger.work}dispatched" + ("" if shard is None else f"-{shard:06d}")
