@@ -38,22 +38,28 @@ class Account:
     def __str__(self) -> str:
         return f"account {self.id} in {self.region}"
 
-    def check_gpu_quota(self, vcpus: int) -> str:
+    def check_gpu_quota(self, gpu: Gpu, count: int, *, is_update: bool) -> str:
         """Without the quota the stacks can still come up, and every call then gets a 503."""
+        to_update = gpu.instance_vcpus * (count + 1)
+        vcpus = to_update if is_update else gpu.instance_vcpus * count
+        why = "starts a new instance before it stops the old"
+        needs = f"this update needs {vcpus}, since it {why}"
+        if not is_update:
+            needs = f"this needs {vcpus}. A later update needs {to_update}, since it {why}"
         try:
             with aws.aws_call("Service Quotas"):
                 reply = aws.client("service-quotas").get_service_quota(
                     ServiceCode="ec2", QuotaCode=_GPU_QUOTA
                 )
         except Unavailable as error:
-            return f"not checked; it must allow {vcpus} G and VT vCPUs. {error}"
+            return f"not checked; of G and VT vCPUs, {needs}. {error}"
         if (allowed := int(reply["Quota"]["Value"])) < vcpus:
             raise SetupError(
-                f"The {self} may run {allowed} vCPUs of GPU instances, and this needs {vcpus}. Ask for more: "
+                f"The {self} may run {allowed} vCPUs of GPU instances, and {needs}. Ask for more: "
                 f"aws service-quotas request-service-quota-increase --region {self.region} "
                 f"--service-code ec2 --quota-code {_GPU_QUOTA} --desired-value {vcpus}"
             )
-        return f"{allowed} vCPUs, and this needs {vcpus}"
+        return f"{allowed} vCPUs, and {needs}"
 
     def zones_with(self, gpu: Gpu) -> list[str]:
         wanted = [{"Name": "instance-type", "Values": list(gpu.instance_types)}]

@@ -33,7 +33,9 @@ def deploy(
     memory_mb: Annotated[
         int | None,
         typer.Option(
-            min=1024, max=10240, help="The ordinary function's. By default 10240; 2048 for a front."
+            min=1024,
+            max=10240,
+            help="The ordinary function's. By default 10240, or what the account allows; 2048 for a front.",
         ),
     ] = None,
     max_calls: Annotated[int, typer.Option(min=5, help="The most calls at once, batches included.")] = 50,

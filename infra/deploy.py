@@ -1,16 +1,20 @@
 """Checks, builds, pushes and deploys. Every step can be repeated, so a failed deploy is simply run again."""
 
 import json
+import re
 import shlex
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from pydantic import SecretStr
+
 from emberline import aws, checkpoints
-from emberline.protocol.errors import SetupError
+from emberline.protocol.errors import EmberlineError, SetupError, Unavailable
 from emberline.settings import Settings
 from infra import images, parameters
 from infra.account import Account
+from infra.keys import short_key_warning
 from infra.options import ECR_IMAGE, FRONT_SETTINGS, MODEL_SETTINGS, Options, Weights
 from infra.sizing import GB, Gpu, fit
 from infra.stacks import Stacks
@@ -19,6 +23,9 @@ from infra.weighing import weigh
 Step = tuple[str, Callable[[], None]]
 
 _SHARDS_PER_GPU = 4  # enough to keep its batch full, and most call slots free
+_NEW_ACCOUNT_MB = 3008
+# No API tells an account's cap on memory. Only Lambda's refusal does.
+_MEMORY_REFUSAL = re.compile(r"MemorySize.* less than or equal to (\d+)")
 
 say = partial(print, flush=True)  # Docker writes to the same terminal
 
@@ -65,12 +72,18 @@ class _Deployment:
         self.account = Account.current()
         say(f"AWS: {self.account}")
         self.stacks = Stacks(self.options.name)
-        for template in ("storage", "images", "gpu", "cpu"):
-            self.stacks.find(template)  # refuses a stranger's stack of that name
+        # Looking for a stack refuses a stranger's of that name.
+        found = {template: self.stacks.find(template) for template in ("storage", "images", "gpu", "cpu")}
+        live = {template: stack.outputs for template, stack in found.items() if stack and stack.outputs}
+        self._check_keys(live.get("cpu", {}).get("ApiKeySecret"))
         if gpu := self.sizing.gpu:
-            say(f"GPU quota: {self.account.check_gpu_quota(gpu.instance_vcpus * self.options.gpus)}")
+            is_update = {"gpu", "cpu"} <= live.keys()  # with no front yet, it finishes a first deploy
+            say(f"GPU quota: {self.account.check_gpu_quota(gpu, self.options.gpus, is_update=is_update)}")
             self.zones = self._choose_zones(gpu)
         self.reserved_calls = self._choose_reservation()
+        if not self.reserved_calls and "cpu" not in live and self.sizing.model_mb > _NEW_ACCOUNT_MB:
+            say(f"Memory: the account looks new, and so may allow only {_NEW_ACCOUNT_MB} MB.")
+            say(self._memory_advice())
         for image in self.options.given_images:
             if (parts := ECR_IMAGE.fullmatch(image)) and parts["region"] != self.account.region:
                 raise SetupError(f"Lambda needs the image in {self.account.region}, and {image} is not.")
@@ -106,6 +119,22 @@ class _Deployment:
             f'{curl} "$OPENAI_BASE_URL/chat/completions" -H "Authorization: Bearer $OPENAI_API_KEY" \\\n'
             f"  -H 'Content-Type: application/json' -d {shlex.quote(body)}"
         )
+
+    def _check_keys(self, secret: str | None) -> None:
+        """The stack generates a long key, but its owner may have replaced it."""
+        if warning := short_key_warning(self.settings.api_keys):
+            say(f"WARNING, of EMBERLINE_API_KEY, which a deployment does not use. {warning}")
+        if not secret:
+            return
+        try:
+            with aws.aws_call("Secrets Manager"):
+                text = aws.client("secretsmanager").get_secret_value(SecretId=secret).get("SecretString", "")
+        except Unavailable as error:
+            say(f"Key: not checked. {error}")
+            return
+        deployed = self.settings.model_copy(update={"api_key": SecretStr(text)})
+        if warning := short_key_warning(deployed.api_keys):
+            say(f"WARNING, of the secret {secret}. {warning}")
 
     def _choose_zones(self, gpu: Gpu) -> list[str]:
         offered = self.account.zones_with(gpu)
@@ -184,10 +213,35 @@ class _Deployment:
             "GpuFunction": self.outputs.get("GpuFunction", ""),
             **parameters.from_settings(self.settings, FRONT_SETTINGS),
         }
-        self.outputs = self.stacks.apply("cpu", self._shared_parameters() | own)
+        self.outputs = self._apply_within_memory_cap(self._shared_parameters() | own)
         if not self.sizing.gpu and (stack := self.stacks.find("gpu")):
             say(f"Delete {stack.name}, which this shape has no use for...")
             self.stacks.delete(stack)
+
+    def _apply_within_memory_cap(self, values: dict[str, object]) -> dict[str, str]:
+        try:
+            return self.stacks.apply("cpu", values)
+        except EmberlineError as error:
+            if not (refusal := _MEMORY_REFUSAL.search(str(error))):
+                raise
+        cap = int(refusal[1])
+        limit = f"The {self.account} allows a function only {cap} MB"
+        if self.sizing.model_mb > cap:
+            raise SetupError(
+                f"{limit}. {self._memory_advice()} Then run this again, or choose a smaller model."
+            )
+        if self.options.memory_mb:
+            raise SetupError(f"{limit}. Use --memory-mb {cap}. {self._memory_advice()}")
+        say(f"{limit}. The model fits, so this goes on with {cap} MB, which has fewer CPUs.")
+        say(self._memory_advice())
+        return self.stacks.apply("cpu", values | {"MemoryMb": cap})
+
+    def _memory_advice(self) -> str:
+        needs = f"The model needs about {self.sizing.model_mb} MB. " if self.sizing.loads_on_cpu else ""
+        return (
+            f"{needs}For more memory, open a case with AWS Support, and ask to raise Lambda's "
+            f"function memory limit to 10240 MB in {self.account.region}."
+        )
 
     def _shared_parameters(self) -> dict[str, object]:
         return {

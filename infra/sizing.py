@@ -38,9 +38,13 @@ _GPUS = {
 @dataclass(frozen=True)
 class Sizing:
     gpu: Gpu | None
-    loads_on_cpu: bool  # the ordinary function runs the model, always or as a fallback
+    model_mb: int  # what the model needs in the ordinary function, or 0 in a front that only relays
     memory_mb: int  # the ordinary function's
     weights: Weights
+
+    @property
+    def loads_on_cpu(self) -> bool:
+        return self.model_mb > 0
 
 
 def fit(footprint: Footprint, options: Options, settings: Settings) -> Sizing:
@@ -49,14 +53,15 @@ def fit(footprint: Footprint, options: Options, settings: Settings) -> Sizing:
     gpu = _choose_gpu(footprint, options.gpu_memory) if options.shape is Shape.GPU else None
     loads_on_cpu = gpu is None or settings.cpu_fallback
     memory_mb = options.memory_mb or (10240 if loads_on_cpu else 2048)
-    if loads_on_cpu and (needed := footprint.loaded(4) + _CPU_OVERHEAD) > memory_mb * MIB:
+    model_mb = (footprint.on_cpu(tuned=settings.tuned) + _CPU_OVERHEAD) // MIB if loads_on_cpu else 0
+    if model_mb > memory_mb:
         advice = "Leave out --cpu-fallback." if gpu else "Try --shape gpu."
         raise SetupError(
-            f"On a CPU the model needs about {needed // MIB} MB, and the function has {memory_mb} MB. "
-            + (advice if needed > 10240 * MIB else "Raise --memory-mb.")
+            f"On a CPU the model needs about {model_mb} MB, and the function has {memory_mb} MB. "
+            + (advice if model_mb > 10240 else "Raise --memory-mb.")
         )
     room = _ROOM_ON_CPU if loads_on_cpu else _ROOM_ON_GPU
-    return Sizing(gpu, loads_on_cpu, memory_mb, _place_weights(footprint, options, settings, room))
+    return Sizing(gpu, model_mb, memory_mb, _place_weights(footprint, options, settings, room))
 
 
 def _choose_gpu(footprint: Footprint, memory_gb: int | None) -> Gpu:

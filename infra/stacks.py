@@ -1,7 +1,8 @@
 """A deployment's CloudFormation stacks: one for each template, named NAME-TEMPLATE."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import takewhile
@@ -14,6 +15,7 @@ from emberline.protocol.errors import EmberlineError, SetupError
 
 _POLL_SECONDS = 5
 _TAG = "emberline"
+_MADE_OR_DELETED = ("CREATE_COMPLETE", "DELETE_COMPLETE")
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,10 @@ class Stacks:
             self._client.delete_stack(StackName=stack.id)
         if left := self._settle(self._describe(stack.id)):
             raise self._failure(left)
+        for group in self._log_groups(stack):  # which its template retains
+            logs = aws.client("logs")
+            with aws.aws_call("CloudWatch Logs"), suppress(logs.exceptions.ResourceNotFoundException):
+                logs.delete_log_group(logGroupName=group)
 
     def _settle(self, stack: Stack | None) -> Stack | None:
         pause = 0.25
@@ -99,15 +105,28 @@ class Stacks:
 
     def _failure(self, stack: Stack) -> EmberlineError:
         """Names the first resource that failed in the latest operation. The later ones only followed it."""
-        with aws.aws_call("CloudFormation"):
-            pages = self._client.get_paginator("describe_stack_events").paginate(StackName=stack.id)
-            newest_first = pages.search("StackEvents[]")
-            events = list(takewhile(lambda event: not _begins_operation(event, stack), newest_first))
+        events = takewhile(lambda event: not _begins_operation(event, stack), self._events(stack))
         failed = [event for event in events if event["ResourceStatus"].endswith("_FAILED")]
         cause = (
             f" {failed[-1]['LogicalResourceId']}: {failed[-1].get('ResourceStatusReason')}" if failed else ""
         )
-        return EmberlineError(f"The stack {stack.name} ended in {stack.status}.{cause}")
+        tail = f"aws logs tail --region {self._client.meta.region_name} --since 1d"
+        logs = "".join(f"\nIts log may say more: {tail} {group}" for group in self._log_groups(stack))
+        return EmberlineError(f"The stack {stack.name} ended in {stack.status}.{cause}{logs}")
+
+    def _log_groups(self, stack: Stack) -> list[str]:
+        """Those that the stack made and has not deleted. Its events still name them after a rollback."""
+        latest: dict[str, str] = {}
+        for event in self._events(stack):
+            if event["ResourceType"] == "AWS::Logs::LogGroup" and event["ResourceStatus"] in _MADE_OR_DELETED:
+                latest.setdefault(event["PhysicalResourceId"], event["ResourceStatus"])
+        return [group for group, status in latest.items() if status == "CREATE_COMPLETE"]
+
+    def _events(self, stack: Stack) -> Iterator[dict[str, Any]]:
+        """Newest first."""
+        with aws.aws_call("CloudFormation"):
+            pages = self._client.get_paginator("describe_stack_events").paginate(StackName=stack.id)
+            yield from pages.search("StackEvents[]")
 
 
 def _begins_operation(event: dict[str, Any], stack: Stack) -> bool:

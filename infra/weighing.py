@@ -5,10 +5,11 @@ import json
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx2
 from huggingface_hub import RepoFile, hf_hub_download, list_repo_tree
+from pydantic import ValidationError
 
 from emberline import aws
 from emberline.protocol.errors import SetupError
@@ -22,6 +23,8 @@ class Footprint:
     file_bytes: list[int]
     bytes_per_number: int | None  # None for quantized weights, which are loaded as they are stored
     version: str  # changes when any of the files does
+    config: dict[str, Any]
+    file_names: set[str]
 
     @property
     def stored(self) -> int:
@@ -29,6 +32,23 @@ class Footprint:
 
     def loaded(self, bytes_per_number: int) -> int:
         return self.stored * bytes_per_number // (self.bytes_per_number or bytes_per_number)
+
+    def on_cpu(self, *, tuned: bool) -> int:
+        """The lean decoder reads weights where their files are mapped. transformers loads them as float32."""
+        return self.stored if tuned and self._is_lean() else self.loaded(4)
+
+    def _is_lean(self) -> bool:
+        names = self.file_names
+        has_weights = names & {"model.safetensors", "model.safetensors.index.json"}
+        if not has_weights or "tokenizer.json" not in names or "modules.json" in names:
+            return False
+        from emberline.model.lean.config import LeanConfig  # the loader's own judge, which imports torch
+
+        try:
+            LeanConfig.model_validate(self.config)
+        except ValidationError:
+            return False
+        return True
 
 
 class _File(NamedTuple):
@@ -51,7 +71,8 @@ def weigh(settings: Settings) -> Footprint:
     stated = config.get("text_config", {}) | config
     width = 2 if "16" in str(stated.get("dtype") or stated.get("torch_dtype")) else 4
     version = hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()[:16]
-    return Footprint(sizes, None if stated.get("quantization_config") else width, version)
+    names = {file.name for file in files}
+    return Footprint(sizes, None if stated.get("quantization_config") else width, version, config, names)
 
 
 def _sizes(files: list[_File], pattern: str) -> list[int]:

@@ -46,6 +46,9 @@ Conditions:
 Resources:
   Logs:
     Type: AWS::Logs::LogGroup
+    # It outlives a rollback, since it says why the model did not start. `emberline destroy` deletes it.
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
     Properties: {RetentionInDays: 30}
 
   Role:
