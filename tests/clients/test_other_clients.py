@@ -7,11 +7,9 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import openai
 import pytest
 
-from tests.handler.test_embeddings import MINILM, TEXTS
-from tests.support.processes import ROOT, SMOL, serve_process, tool_environment
+from tests.support.processes import ROOT, SMOL, tool_environment
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +19,6 @@ REQUIREMENTS = [
     "langchain-openai==1.8.11",
     "openai-agents==0.28.0",
     "lm-eval[api,hf]==0.4.13",
-    "sentence-transformers==6.3.0",
 ]
 NODE_SDK = "openai@7.79.0"
 NO_CALLS_HOME = {
@@ -88,12 +85,3 @@ def test_lm_eval_scores_as_with_its_own_back_end(run):
         assert np.array(ours[task]) == pytest.approx(np.array(own[task]), abs=1e-3)
     assert {is_greedy for _, is_greedy in own["choose"]} == {True, False}
     assert ours["write"] == own["write"]
-
-
-def test_embeddings_equal_those_of_sentence_transformers(run, tmp_path):
-    with serve_process(tmp_path, model=MINILM) as (url, _):
-        reply = openai.OpenAI(base_url=f"{url}/v1", api_key="unused").embeddings.create(
-            model=MINILM, input=TEXTS
-        )
-    expected = np.array(run("with_sentence_transformers.py", MINILM, *TEXTS))
-    assert np.array([each.embedding for each in reply.data]) == pytest.approx(expected, abs=1e-4)

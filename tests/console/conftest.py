@@ -72,7 +72,9 @@ def browser():
     from playwright.sync_api import expect, sync_playwright
 
     program = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert program, "These tests need Chromium: put `chromium` on PATH, or its path in CHROMIUM."
+    if not program:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("These tests need Chromium: put `chromium` on PATH, or its path in CHROMIUM.")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET_FLAGS)

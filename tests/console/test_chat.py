@@ -6,11 +6,10 @@ from playwright.sync_api import expect
 from tests.console.actions import KEY, choose, give_key, say, start
 from tests.support.processes import SMOL, eventually, serve_process
 
-pytestmark = pytest.mark.slow
-
 MARKUP = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
 
 
+@pytest.mark.slow
 def test_it_asks_for_the_key_until_it_is_right_and_keeps_it_for_the_tab(visit, url):
     page = visit(url, key=None)
     give_key(page, "wrong")
@@ -49,6 +48,7 @@ def test_a_reply_shows_as_it_streams_and_joins_the_conversation(page, parrot):
     assert parrot.requests[-1].temperature == 0
 
 
+@pytest.mark.slow
 def test_stop_keeps_the_text_and_ends_the_work(page, parrot):
     say(page, "Begun …never")
     expect(page.locator(".assistant p")).to_have_text("Begun")
@@ -59,6 +59,7 @@ def test_stop_keeps_the_text_and_ends_the_work(page, parrot):
     eventually(lambda: parrot.replying == 0)
 
 
+@pytest.mark.slow
 def test_a_refused_message_is_handed_back_and_a_broken_reply_is_marked(page, parrot):
     say(page, "REFUSE this")
     expect(page.locator("#chat-error")).to_have_text("Refused: REFUSE this")
@@ -70,6 +71,7 @@ def test_a_refused_message_is_handed_back_and_a_broken_reply_is_marked(page, par
     expect(page.locator(".assistant")).to_have_text("Half Cut short")
 
 
+@pytest.mark.slow
 def test_markup_stays_text_in_replies_names_columns_and_errors(page):
     say(page, MARKUP)
     expect(page.locator(".assistant p")).to_have_text(MARKUP)
@@ -84,6 +86,7 @@ def test_markup_stays_text_in_replies_names_columns_and_errors(page):
     assert (page.title(), page.locator("main :is(script, img, b, i)").count()) == ("Emberline", 0)
 
 
+@pytest.mark.slow
 def test_the_policy_is_in_force_and_a_breach_would_be_noticed(page):
     page.evaluate("document.body.setAttribute('style', 'color: red')")
     eventually(lambda: page.title() and page.faults)
@@ -98,6 +101,7 @@ def tab_to(page, selector):
     pytest.fail(f"Tab never reached {selector}")
 
 
+@pytest.mark.slow
 def test_the_keyboard_alone_runs_a_chat_and_a_batch(visit, url, parrot):
     page = visit(url, key=None)
     expect(page.locator("#key")).to_be_focused()
@@ -127,6 +131,7 @@ def test_the_keyboard_alone_runs_a_chat_and_a_batch(visit, url, parrot):
     assert started.value.suggested_filename == "keys-results.csv"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_nothing_is_wider_than_a_phone(visit, url, parrot, scheme):
     page = visit(url, viewport={"width": 320, "height": 640}, has_touch=True, color_scheme=scheme)
@@ -144,6 +149,7 @@ def test_nothing_is_wider_than_a_phone(visit, url, parrot, scheme):
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 
 
+@pytest.mark.slow
 def test_the_real_model_answers_on_a_server_with_no_key(visit, tmp_path):
     with serve_process(tmp_path) as (url, _):
         page = visit(url, key=None)

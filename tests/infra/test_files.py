@@ -1,10 +1,8 @@
 """The templates, the Dockerfile and the compose file, each judged by its own tool."""
 
 import json
-import shutil
+import re
 import subprocess
-import sys
-import zipfile
 
 import pytest
 
@@ -41,6 +39,13 @@ def test_hadolint_accepts_the_dockerfile(linters):
     run(linters / "hadolint", "Dockerfile.gpu")
 
 
+def test_the_gpu_image_looks_for_the_driver_where_lambda_and_other_hosts_put_it():
+    gpu_target = (ROOT / "Dockerfile.gpu").read_text().partition(" AS gpu\n")[2]
+    [folders] = re.findall(r"LD_LIBRARY_PATH=(\S+)", gpu_target)
+    host = "/x86_64-bottlerocket-linux-gnu/sys-root/usr/lib/nvidia"
+    assert set(folders.split(":")) == {"/usr/local/nvidia/lib64", "/usr/lib64", host, f"{host}/tesla"}
+
+
 @pytest.mark.parametrize("profile", ["cpu", "gpu"])
 def test_each_compose_profile_is_localstack_a_handler_and_a_worker(compose, profile):
     config = run(*compose, "-f", "infra/compose.yaml", "--profile", profile, "config", "--format=json")
@@ -52,12 +57,3 @@ def test_each_compose_profile_is_localstack_a_handler_and_a_worker(compose, prof
         assert service["build"]["target"] == profile
         ours = [name for name in service["environment"] if name.startswith("EMBERLINE_")]
         assert {name.removeprefix("EMBERLINE_").lower() for name in ours} <= Settings.model_fields.keys()
-
-
-@pytest.mark.slow
-def test_the_wheel_holds_the_templates(tmp_path):
-    leave_out = shutil.ignore_patterns(".*", "build", "tests", "*.egg-info")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=leave_out)
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
-    [wheel] = tmp_path.glob("*.whl")
-    assert {f"infra/templates/{path.name}" for path in TEMPLATES} <= set(zipfile.ZipFile(wheel).namelist())

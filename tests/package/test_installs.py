@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import httpx2
@@ -14,8 +15,6 @@ from handler.console import CONSOLE_PATHS
 from tests.support.functions import CAPITAL
 from tests.support.processes import ROOT, SMOL, free_port, running, wait_for
 from tests.support.serving import client_for
-
-pytestmark = pytest.mark.slow
 
 PACKAGES = ("emberline", "handler", "batch", "infra")
 NO_KERNELS = "the CPU kernels need a C compiler"
@@ -107,20 +106,39 @@ def check_batch(home):
     assert "Rome" in italy["response"]
 
 
-def test_the_wheel_that_the_sdist_builds_runs_with_its_kernels(repository, home):
-    run(sys.executable, "-m", "build", "--outdir", home, repository, cwd=home)
+def build_wheel(repository, home, *options):
+    """By way of the sdist."""
+    run(sys.executable, "-m", "build", *options, "--outdir", home, repository, cwd=home)
     [wheel] = home.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0] for name in archive.namelist() if ".dist-info/" not in name} == set(
             PACKAGES
         )
         assert "emberline/model/native/_portable.abi3.so" in archive.namelist()
-    install(home, wheel)
+    return wheel
+
+
+def test_the_wheel_holds_every_file_and_serves_on_borrowed_libraries(repository, home):
+    wheel = build_wheel(repository, home, "--no-isolation")
+    run("venv/bin/pip", "install", "--no-deps", "--no-compile", wheel, cwd=home)
+    check_every_file_shipped(home, repository)
+    # Python reads no .pth file in a folder that one names, so the editable install stays out of reach.
+    [site] = home.glob("venv/lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    found = run("venv/bin/python", "-c", "import handler; print(handler.__file__)", cwd=home)
+    assert found.startswith(str(site))
+    assert NO_KERNELS not in check_chat_and_console(home)
+
+
+@pytest.mark.slow
+def test_the_wheel_that_the_sdist_builds_runs_with_its_kernels(repository, home):
+    install(home, build_wheel(repository, home))
     check_every_file_shipped(home, repository)
     assert NO_KERNELS not in check_chat_and_console(home)
     check_batch(home)
 
 
+@pytest.mark.slow
 def test_an_install_from_git_with_no_compiler_says_so_and_runs(repository, home):
     install(home, f"git+{repository.as_uri()}", CC="false")
     check_every_file_shipped(home, repository)
