@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,16 +29,18 @@ HERMES = Dialect("<tool_call>", "</tool_call>")
 LLAMA = Dialect("<|python_tag|>", bare=True)
 MISTRAL = Dialect("[TOOL_CALLS]")
 
-_SEPARATORS = re.compile(r"[\s;,]*(?:\[TOOL_CALLS\])?\s*")
+# A list's brackets count among them, so that a list which is cut short still gives its whole calls.
+_SEPARATORS = re.compile(r"(?:\[TOOL_CALLS\]|[\s;,\[\]])*+")
 _MISTRAL_NAME = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
 _DECODER = json.JSONDecoder(parse_constant=int)  # int("NaN") raises, as it should
+_TAGGED_END = "</function>"
 # Qwen3-Coder and Qwen3.5 write tags between Hermes' markers. The types come from the tool's schema.
 _TAGGED = {
     "start_anchor": "<tool_call>",
     "fields": {
         "calls": {
             "open_pattern": r"<function=(?P<name>[^>\n]+)>",
-            "close": "</function>",
+            "close": _TAGGED_END,
             "repeats": True,
             "content": "xml-inline",
             "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
@@ -53,14 +56,18 @@ def dialect_of(template: str) -> Dialect:
     return LLAMA if "ipython" in template and HERMES.opener not in template else HERMES
 
 
-def read_calls(text: str, functions: list[Function]) -> list[Call]:
-    """Empty unless all of the text is calls to these functions."""
-    try:
-        found = _tagged(text, functions) if text.lstrip().startswith("<function=") else list(_in_json(text))
-        calls = list(map(as_call, found))
-    except (ValueError, TypeError, RecursionError):
-        return []
-    return calls if {call.name for call in calls} <= {function.name for function in functions} else []
+def read_calls(text: str, functions: list[Function]) -> tuple[list[Call], str]:
+    """The calls to these functions that the text begins with, and the text from where they end."""
+    found = _tagged(text, functions) if text.lstrip().startswith("<function=") else _in_json(text)
+    names = {function.name for function in functions}
+    calls, read = [], 0
+    with suppress(ValueError, TypeError, RecursionError):
+        for value, end in found:
+            if (call := as_call(value)).name not in names:
+                break
+            calls.append(call)
+            read = end
+    return calls, text[_past_separators(text, read) :]
 
 
 def as_call(value: object) -> Call:
@@ -86,20 +93,24 @@ def as_tools(functions: list[Function]) -> list[Any]:
     ]
 
 
-def _in_json(text: str) -> Iterator[object]:
+def _past_separators(text: str, at: int) -> int:
+    return gap.end() if (gap := _SEPARATORS.match(text, at)) else at
+
+
+def _in_json(text: str) -> Iterator[tuple[object, int]]:
+    """Each call, and where it ends."""
     at = 0
-    while (gap := _SEPARATORS.match(text, at)) and gap.end() < len(text):
-        named = _MISTRAL_NAME.match(text, gap.end())
-        value, at = _DECODER.raw_decode(text, (named or gap).end())
-        if named:
-            yield {"name": named[1], "arguments": value}
-        else:
-            yield from value if isinstance(value, list) else [value]
+    while (at := _past_separators(text, at)) < len(text):
+        named = _MISTRAL_NAME.match(text, at)
+        value, at = _DECODER.raw_decode(text, named.end() if named else at)
+        yield {"name": named[1], "arguments": value} if named else value, at
 
 
-def _tagged(text: str, functions: list[Function]) -> list[object]:
+def _tagged(text: str, functions: list[Function]) -> Iterator[tuple[object, int]]:
     from transformers.utils.chat_parsing import parse_response
 
-    if not text.rstrip().endswith("</function>"):
-        raise ValueError("cut short")
-    return list(parse_response(text, _TAGGED, prefix="", tools=as_tools(functions)).get("calls", []))
+    at, tools = 0, as_tools(functions)
+    for piece in text.split(_TAGGED_END)[:-1]:
+        at += len(piece + _TAGGED_END)
+        for call in parse_response(piece + _TAGGED_END, _TAGGED, prefix="", tools=tools).get("calls", []):
+            yield call, at

@@ -94,9 +94,14 @@ class MarkupReader:
         body, closed, rest = self._text.partition(closer) if closer else (self._text, "", "")
         if not (closed or is_last):
             return False
-        calls = read_calls(body, markup.functions)[: 1 if markup.one_call else None]
+        calls, unread = read_calls(body, markup.functions)
+        is_cut = delta.finish_reason == "length" and not closed
+        if not calls or (unread and not is_cut):
+            calls, unread = [], self._opener + body + closed
+        elif markup.one_call:
+            calls, unread = calls[:1], ""
         delta.calls += calls
-        delta.text += "" if calls else self._opener + body + closed
+        delta.text += unread
         self._calls += len(calls)
         self._state, self._text, self._trim = self._answering, rest, bool(calls)
         return not (calls and markup.one_call)

@@ -39,6 +39,8 @@ class TemplateReader:
         return delta
 
     def _attempt(self, parse: Callable[[], Events], delta: Delta) -> None:
+        if self._has_called and self._markup.one_call:
+            return  # the first call ends the reply
         try:
             self._sort([] if self._has_given_up else parse(), delta)
         except (ValueError, TypeError, LookupError, RecursionError):

@@ -114,6 +114,32 @@ def test_a_call_that_is_cut_short_is_text():
     assert read(IN_HERMES[:30], Markup(functions=FUNCTIONS), "length") == ("", IN_HERMES[:30], [])
 
 
+@pytest.mark.parametrize(
+    ("dialect", "opener", "call", "between"),
+    [
+        (None, "", IN_JSON, "\n"),
+        (HERMES, "", IN_HERMES, "\n"),
+        (HERMES, "<tool_call>", IN_JSON, "\n"),
+        (HERMES, "<tool_call>", "<function=weather><parameter=city>Oslo</parameter></function>", "\n"),
+        (LLAMA, "", IN_JSON, "; "),
+        (LLAMA, "<|python_tag|>", IN_JSON, "; "),
+        (MISTRAL, "[TOOL_CALLS][", IN_JSON, ", "),
+        (MISTRAL, "[TOOL_CALLS]", 'weather[ARGS]{"city": "Oslo"}', "[TOOL_CALLS]"),
+        (GEMMA, "", IN_GEMMA, ""),
+    ],
+)
+def test_a_cut_call_leaves_the_whole_ones_before_it(dialect, opener, call, between):
+    markup = Markup(functions=FUNCTIONS, **{"template" if dialect is GEMMA else "dialect": dialect})
+    for length in range(call.index("Oslo") + len("Oslo")):
+        text = opener + between.join([call, call, cut := call[:length]])
+        assert read([text], markup, "length") == read(text, markup, "length") == ("", cut, [OSLO, OSLO])
+
+
+def test_in_a_reply_that_was_not_cut_a_call_among_other_text_is_text():
+    text = f"{IN_JSON} is how I would ask."
+    assert read(text, Markup(functions=FUNCTIONS, dialect=LLAMA)) == ("", text, [])
+
+
 def test_without_tools_their_markers_are_text():
     assert read(IN_HERMES, Markup()) == ("", IN_HERMES, [])
 

@@ -1,0 +1,96 @@
+"""The readers of thoughts and tool calls, on any text in any pieces."""
+
+import json
+from itertools import pairwise
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from emberline.protocol.events import Delta
+from emberline.text.dialects import HERMES, LLAMA, MISTRAL, THINKING
+from emberline.text.markup import Markup, MarkupReader
+from emberline.text.templated import TemplateReader
+from tests.core.test_markup import FUNCTIONS, GEMMA, IN_GEMMA, IN_HERMES, IN_JSON, IN_TAGS
+from tests.fuzz.budget import fuzz
+
+VALUES = ["NaN", "1e999", "9" * 5000, "[" * 2000, '"\\ud800"', "null", "[]", "{}", '"{}"', "true", "3"]
+MARKS = [
+    *THINKING,
+    *THINKING.values(),
+    *(marker for dialect in (HERMES, LLAMA, MISTRAL) for marker in dialect.markers),
+    *("<|channel>", "<channel|>", "<|tool_call>", "call:", "<tool_call|>", '<|"|>', "<|turn>model"),
+    *("<function=weather>", "</function>", "<parameter=days>", "</parameter>", "weather", "time"),
+    *('{"name"', '{"type": "function"', '"function": ', *'{}[]:;,"< \n'),
+]
+FORMS = [
+    '{"name": "weather", "arguments": {"days": %s}}',
+    '{"name": "time", "arguments": %s}',
+    '{"name": %s}',
+    "weather[ARGS]%s",
+    "<function=weather><parameter=days>%s</parameter></function>",
+    "<|tool_call>call:weather%s<tool_call|>",
+    "<|tool_call>call:weather{days:%s}<tool_call|>",
+]
+calls = st.sampled_from([IN_JSON, IN_HERMES, IN_TAGS, IN_GEMMA]) | st.builds(
+    str.__mod__, st.sampled_from(FORMS), st.sampled_from(VALUES) | st.text(max_size=5)
+)
+openings = st.sampled_from(["", "<think>", "<tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "<|channel>"])
+parts = st.lists(calls | st.sampled_from(MARKS) | st.text(max_size=5), max_size=12)
+offers = {"functions": st.sampled_from([FUNCTIONS, []]), "one_call": st.booleans()}
+
+
+@st.composite
+def replies(draw):
+    """A text in pieces, and why it ended."""
+    text = draw(openings) + "".join(draw(parts))
+    text = text[: draw(st.none() | st.integers(0, len(text)))]
+    cuts = draw(st.lists(st.integers(0, len(text)), max_size=20) | st.just(range(len(text))[:300]))
+    pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]
+    return pieces, draw(st.sampled_from(["stop", "length"]))
+
+
+def read(reader, pieces, finish_reason):
+    deltas = []
+    for piece in [*(Delta(0, piece) for piece in pieces), Delta(0, "", finish_reason)]:
+        deltas.append(reader.read(piece))
+        if deltas[-1].finish_reason:
+            break
+    whole = Delta.join(deltas)
+    return whole.reasoning, whole.text, [(c.name, c.arguments) for c in whole.calls], whole.finish_reason
+
+
+def check(reader, markup, pieces, finish_reason):
+    whole = read(reader(markup), ["".join(pieces)], finish_reason)
+    assert read(reader(markup), pieces, finish_reason) == whole
+    _, _, calls, finish_reason = whole
+    assert not markup.one_call or len(calls) <= 1
+    assert calls or finish_reason != "tool_calls"
+    for name, arguments in calls:
+        assert name in {function.name for function in markup.functions}
+        assert isinstance(json.loads(arguments.encode(), parse_constant=int), dict)
+
+
+@fuzz
+@given(
+    st.builds(
+        Markup,
+        thinking_until=st.sampled_from([None, None, "</think>"]),
+        may_think=st.booleans(),
+        dialect=st.sampled_from([HERMES, LLAMA, MISTRAL, None]),
+        **offers,
+    ),
+    replies(),
+)
+def test_a_dialect_is_read_the_same_in_any_pieces(markup, reply):
+    check(MarkupReader, markup, *reply)
+
+
+@fuzz
+@given(
+    st.builds(
+        Markup, template=st.just(GEMMA), prompt_tail=st.sampled_from(["", "<|turn>model<|channel>"]), **offers
+    ),
+    replies(),
+)
+def test_a_response_template_is_read_the_same_in_any_pieces(markup, reply):
+    check(TemplateReader, markup, *reply)
