@@ -8,20 +8,23 @@ from pydantic import AfterValidator, Field, model_validator
 from emberline.protocol.base import RequestModel, Text, whole_unicode
 
 MAX_SCHEMA_CHARACTERS = 200_000
+MAX_CHOICES_CHARACTERS = 1_000_000
 MAX_TOOLS = 128
 
 
-def _bounded(value: Any) -> Any:
+def _bounded(value: Any, most: int = MAX_SCHEMA_CHARACTERS) -> Any:
     text = whole_unicode(json.dumps(value, ensure_ascii=False, allow_nan=False))
-    if len(text) > MAX_SCHEMA_CHARACTERS:
-        raise ValueError(f"it is longer than {MAX_SCHEMA_CHARACTERS:,} characters")
+    if len(text) > most:
+        raise ValueError(f"it is longer than {most:,} characters")
     return value
 
 
 JsonValue = Annotated[Any, AfterValidator(_bounded)]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_bounded)]
 Regex = Annotated[Text, Field(max_length=MAX_SCHEMA_CHARACTERS)]
-Choices = Annotated[list[Text], Field(min_length=1), AfterValidator(_bounded)]
+Choices = Annotated[
+    list[Text], Field(min_length=1), AfterValidator(lambda value: _bounded(value, MAX_CHOICES_CHARACTERS))
+]
 
 
 class NamedSchema(RequestModel):

@@ -2,18 +2,23 @@
 
 import json
 import re
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
-from emberline.protocol.errors import ApiError
+from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.request import invalid, unsupported
 from emberline.protocol.structure import Function, Structure
+from emberline.text.compiling import fault_of, start_matcher
 from emberline.text.vocabulary import Vocabulary
 
-# Free white space would let a model pad for ever.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Free white space would let a model pad for ever. But llguidance spells out all forced text in one step,
+# gigabytes for a long array of constants. So a carriage return, later masked, ends each such run.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", \r?", "key_separator": ": \r?"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # All of a call before its arguments, in JSON or as Mistral writes it.
 _CALL_HEAD = re.compile(
@@ -21,32 +26,60 @@ _CALL_HEAD = re.compile(
     rb"|\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\Z"
 )
 _LONGEST_HEAD = 256
+_SECONDS_PER_TOKEN = 0.1
+_SECONDS_IN_HAND = 2.0
 
 
+@dataclass
+class Allowance:
+    """CPU time for one request's masks, which all other requests wait for. Each token earns some."""
+
+    seconds: float = _SECONDS_IN_HAND
+
+    @contextmanager
+    def spending(self, earned: float = 0) -> Iterator[None]:
+        began = time.thread_time()
+        yield
+        self.seconds = min(_SECONDS_IN_HAND, self.seconds + earned - (time.thread_time() - began))
+
+
+@dataclass
 class Guide:
     """One sequence's way through a grammar. With `after`, the grammar begins behind that token."""
 
-    def __init__(self, matcher: LLMatcher, after: int | None = None, meanwhile: bytes | None = None) -> None:
-        self._matcher = matcher
-        self._after = after
-        self._meanwhile = meanwhile
+    matcher: LLMatcher
+    param: str
+    after: int | None = None
+    meanwhile: bytes | None = None
+    banned: int = 0  # a bit for each token
+    allowance: Allowance = field(default_factory=Allowance)  # copies share it
 
     @property
     def is_complete(self) -> bool:
-        return self._matcher.is_stopped()
+        return self.matcher.is_stopped()
 
     def copy(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._after, self._meanwhile)
+        return replace(self, matcher=self.matcher.deep_copy())
 
     def allowed(self) -> bytes | None:
-        return self._matcher.compute_bitmask() if self._after is None else self._meanwhile
+        if self.allowance.seconds < 0:
+            return None  # `accept` refuses whatever is drawn
+        if self.after is not None:
+            return self.meanwhile
+        with self.allowance.spending(earned=_SECONDS_PER_TOKEN):
+            mask = self.matcher.compute_bitmask()
+        return (int.from_bytes(mask, "little") & ~self.banned).to_bytes(len(mask), "little")
 
     def accept(self, token: int) -> None:
-        if self._after is not None:
-            self._after = None if token == self._after else self._after
-        elif self._matcher.is_error() or not self._matcher.consume_token(token):
-            reason = _first_line(self._matcher.get_error())
-            raise ApiError(f"The reply cannot be held to its structure: {reason}")
+        if self.allowance.seconds < 0:
+            limit = f"the limit of {_SECONDS_PER_TOKEN} s of CPU time for each token"
+            raise unenforceable(self.param, f"following it takes more than {limit}")
+        if self.after is not None:
+            self.after = None if token == self.after else self.after
+            return
+        with self.allowance.spending():
+            if self.matcher.is_error() or not self.matcher.consume_token(token):
+                raise unenforceable(self.param, fault_of(self.matcher))
 
 
 class StrictCalls:
@@ -88,35 +121,43 @@ class Grammars:
         # A reply that ended in its thought would finish with no structure at all.
         endless = (1 << size) - 1 - sum(1 << token for token in end_tokens)
         self._endless = endless.to_bytes((size + 31) // 32 * 4, "little")
+        self._returns = sum(1 << id for id in range(size) if b"\r" in self._tokenizer.decode_bytes([id]))
 
-    def compile(self, lark: str, param: str, after: int | None = None) -> Guide:
-        matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0)
-        matcher.compute_bitmask()  # some faults show only on first use
+    def compile(self, lark: str, param: str, after: int | None = None, is_json: bool = True) -> Guide:
+        """Only for a grammar that has passed its trial."""
+        matcher = start_matcher(self._tokenizer, lark)
         if matcher.is_error():
-            raise invalid(param, f"it cannot be enforced: {_first_line(matcher.get_error())}")
-        return Guide(matcher, after, self._endless)
+            raise unenforceable(param, fault_of(matcher))
+        return Guide(matcher, param, after, self._endless, banned=self._returns if is_json else 0)
 
-    def compile_strict(self, functions: list[Function], *, in_json: bool) -> StrictCalls:
-        """Where the whole call is `in_json`, its last brace goes along, as one token often holds both."""
-        guides = {}
-        for function in functions:
-            lark = f'start: " "? {_arguments(function)}' + (' "}"' if in_json else "")
-            guides[function.name.encode()] = self.compile(lark, "tools")
+    def compile_strict(self, larks: dict[str, str]) -> StrictCalls:
+        guides = {name.encode(): self.compile(lark, "tools") for name, lark in larks.items()}
         return StrictCalls(self._tokenizer, guides)
+
+
+def unenforceable(param: str, fault: str) -> InvalidRequest:
+    return invalid(param, f"it cannot be enforced: {fault}")
+
+
+def write_arguments(function: Function, *, in_json: bool) -> str:
+    """Where the whole call is `in_json`, its last brace goes along, as one token often holds both."""
+    return f'start: " "? {_arguments(function)}' + (' "}"' if in_json else "")
 
 
 def write_grammar(structure: Structure | None, functions: list[Function], *, one_call: bool) -> str:
     """In llguidance's Lark: a reply in that structure, or calls to those functions, a line each."""
-    starts = [_answer(structure)] if structure else []
+    answer = _answer(structure) if structure else None
     if not functions:
-        return f"start: {starts[0]}"
-    starts.append("call" if one_call else r'call ("\n" call)*')
-    return f"start: {' | '.join(starts)}\ncall: {' | '.join(map(_call, functions))}"
+        return f"start: {answer}"
+    calls = "call" if one_call else r'call ("\n" call)*'
+    start = f"{calls} | {answer}" if answer else calls
+    return f"call: {' | '.join(map(_call, functions))}\nstart: {start}"
 
 
 def _answer(structure: Structure) -> str:
-    if structure.choice is not None:
-        return " | ".join(map(_literal, structure.choice))
+    """It ends the grammar, so it may go on to define what it names."""
+    if structure.choice is not None:  # as one terminal, they cost the parser no more than one choice does
+        return f"CHOICE\nCHOICE: {' | '.join(map(_literal, structure.choice))}"
     if structure.regex is not None:
         return _regex(structure.regex)
     return _schema(structure.json_ or {})
@@ -142,7 +183,3 @@ def _regex(pattern: str) -> str:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def _first_line(error: str) -> str:
-    return error.strip().partition("\n")[0][:300].rstrip(".")

@@ -54,6 +54,18 @@ def test_parallel_calls_whole_and_streamed(chat, runner):
     assert cities(chat(tools=TOOLS, parallel_tool_calls=False).choices[0].message) == ["Oslo"]
 
 
+def test_required_calls_that_are_whole_outlive_a_cut_one(chat, runner):
+    calls = [json.dumps({"name": "weather", "arguments": {"city": city}}) for city in ("Oslo", "Rome")]
+    fields = {"tools": TOOLS, "tool_choice": "required"}
+    runner.write("\n".join(calls * 2))
+    fields["max_tokens"] = len(smol_tokenizer().encode("\n".join([*calls, '{"name":'])))
+    [choice] = chat(**fields).choices
+    assert cities(choice.message) == ["Oslo", "Rome"]
+    chunks = list(chat(**fields, stream=True))
+    assert joined(chunks) == (choice.message.content, choice.finish_reason) == ('{"name":', "length")
+    assert [city for chunk in chunks for city in cities(chunk.choices[0].delta)] == ["Oslo", "Rome"]
+
+
 def test_with_tool_choice_none_the_model_hears_of_no_tools(chat, runner):
     runner.write(call_for("Oslo"))
     assert chat(tools=TOOLS, tool_choice="none").choices[0].message.content == call_for("Oslo")
@@ -160,6 +172,14 @@ def watch_masks(runner):
     masks = []
     runner.on_step = lambda chunks: masks.append(chunks[0].sequence.guide.allowed())
     return lambda token: [mask is None or bool(mask[token // 8] >> token % 8 & 1) for mask in masks]
+
+
+def test_json_has_no_carriage_return_between_its_parts_but_a_regex_may_ask_for_one(chat, runner):
+    for structure, reply, steps in [({"json": {}}, '{"a": [1, 2]}', 0), ({"regex": "a\r?b"}, "ab", 1)]:
+        runner.say(*reply)
+        allowed = watch_masks(runner)
+        chat(extra_body={"structured_outputs": structure})
+        assert sum(allowed(one_token("\r"))) == steps
 
 
 def test_a_structured_reply_cannot_end_in_its_thought(tmp_path):

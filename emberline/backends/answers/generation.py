@@ -1,6 +1,5 @@
 """Chat and completions: prompts to sequences, and their tokens to deltas."""
 
-import asyncio
 import secrets
 from collections import defaultdict
 from contextlib import aclosing
@@ -38,11 +37,11 @@ class Generator:
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
         self._gate.check_room(priority)
         if isinstance(request, ChatRequest):
-            prompts = await asyncio.to_thread(self._prompter.for_chat, request)
+            prompts = await self._prompter.for_chat(request)
             events = self._start(request, prompts, "messages", priority)
             return ChatReply(request, events, self._prompter.role(request))
         if isinstance(request, CompletionRequest):
-            prompts = await asyncio.to_thread(self._prompter.for_completion, request)
+            prompts = await self._prompter.for_completion(request)
             return CompletionReply(request, self._start(request, prompts, "prompt", priority))
         message = f"This model generates text, and cannot serve {request.path}."
         raise InvalidRequest(message, param="model", code="unsupported_route")

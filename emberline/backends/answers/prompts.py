@@ -1,6 +1,6 @@
 """Turns chat and completion requests into prompts. It is slow at times, so it runs off the event loop."""
 
-import threading
+import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from emberline.engine.loaded import LoadedModel
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
-from emberline.protocol.generation import GenerationRequest
 from emberline.protocol.request import unsupported
 from emberline.settings import Settings
 from emberline.text.markup import Markup
@@ -17,7 +16,7 @@ from emberline.text.turns import role_of
 from emberline.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from emberline.text.grammar import Grammars, Guide, StrictCalls
+    from emberline.text.grammar import Guide, StrictCalls
 
 
 @dataclass
@@ -33,26 +32,35 @@ class Prompt:
 
 class Prompter:
     def __init__(self, model: LoadedModel, settings: Settings) -> None:
+        from emberline.backends.answers.guides import Guides  # only a model's users pay for llguidance
+
         self.vocabulary = Vocabulary(model.tokenizer)
         self._model = model
         self._role = settings.response_role
         self._format = ChatFormat(self.vocabulary, settings.chat_template)
-        self._built: Grammars | None = None
-        self._building = threading.Lock()
+        self._guides = Guides(self.vocabulary, model, calls_are_json=self._format.calls_are_json)
 
     def role(self, request: ChatRequest) -> str:
         return role_of(request.messages[-1]) if request.continues else self._role
 
-    def for_chat(self, request: ChatRequest) -> list[Prompt]:
+    async def for_chat(self, request: ChatRequest) -> list[Prompt]:
+        prompt = await asyncio.to_thread(self._chat_prompt, request)
+        thought_end = self.vocabulary.added.get(prompt.markup.thinking_until or "")
+        prompt.guide = await self._guides.for_chat(request, after=thought_end)
+        return [prompt]
+
+    async def for_completion(self, request: CompletionRequest) -> list[Prompt]:
+        guide = await self._guides.for_reply(request) if request.structure else None
+        return await asyncio.to_thread(self._completion_prompts, request, guide)
+
+    def _chat_prompt(self, request: ChatRequest) -> Prompt:
         tokens, images = self._encode(request)
         markup, last = self._format.markup(request, tokens), request.messages[-1]
-        guide = self._chat_guide(request, markup)
         stops = [] if request.is_guided else [*request.stop, *self._format.stops]
         echo = last.text if request.echo and role_of(last) == self.role(request) else ""
-        return [Prompt(tokens, stops, echo, images, guide, markup, self._format.markers(markup))]
+        return Prompt(tokens, stops, echo, images, markup=markup, markers=self._format.markers(markup))
 
-    def for_completion(self, request: CompletionRequest) -> list[Prompt]:
-        guide = self._guide(request) if request.structure else None
+    def _completion_prompts(self, request: CompletionRequest, guide: "Guide | None") -> list[Prompt]:
         prompts = []
         for prompt in request.prompt:
             if not isinstance(prompt, str):
@@ -72,32 +80,3 @@ class Prompter:
             raise unsupported("messages", "holds an image, and this model reads only text")
         with refusals():
             return self._model.read_images(self._format.arguments(request), urls)
-
-    def _chat_guide(self, request: ChatRequest, markup: Markup) -> "Guide | StrictCalls | None":
-        if request.is_guided:
-            return self._guide(request, self.vocabulary.added.get(markup.thinking_until or ""))
-        if strict := [function for function in request.callable if function.strict]:
-            return self._grammars("tools").compile_strict(strict, in_json=self._format.calls_are_json)
-        return None
-
-    def _guide(self, request: GenerationRequest, after: int | None = None) -> "Guide":
-        from emberline.text.grammar import write_grammar
-
-        param = "structured_outputs" if request.structured_outputs else "response_format"
-        if not isinstance(request, ChatRequest):
-            lark = write_grammar(request.structure, [], one_call=True)
-        elif request.must_call:
-            lark, param = write_grammar(None, request.callable, one_call=request.one_call), "tools"
-        else:
-            lark = write_grammar(request.structure, request.callable, one_call=request.one_call)
-        return self._grammars(param).compile(lark, param, after)
-
-    def _grammars(self, param: str) -> "Grammars":
-        from emberline.text.grammar import Grammars
-
-        with self._building:
-            model = self._model
-            self._built = self._built or Grammars(
-                self.vocabulary, model.vocabulary_size, model.end_tokens, param
-            )
-            return self._built

@@ -1,0 +1,58 @@
+"""Compiles a grammar. Run as a program, it is the child process of `trials.py`.
+
+The child reads lines, each a JSON list of grammars, and answers each with a JSON string: their first
+fault, if any. Past one of its limits it dies instead.
+"""
+
+import json
+import resource
+import signal
+import sys
+import threading
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+MAX_CPU_SECONDS = 1  # not the clock's, so that a busy machine refuses nothing more than an idle one
+MAX_MEMORY_BYTES = 256 * 2**20
+MAX_STACK_BYTES = 4 * 2**20
+
+# These bound each token's mask. An optional property takes four items of a row.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=100_000, verbose_errors=False)
+
+
+def start_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # some faults show only on first use
+    return matcher
+
+
+def fault_of(matcher: LLMatcher) -> str:
+    if "grammar.symbols.len()" in (error := matcher.get_error()):  # a bare assertion
+        return "it is larger than the limit of 65,524 grammar symbols"
+    return error.strip().partition("\n")[0][:300].rstrip(".")
+
+
+def _answer_trials() -> None:
+    tokenizer = LLTokenizer("byte")  # llguidance itself bounds the work that depends on the vocabulary
+    for line in sys.stdin:
+        larks = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # its signal ends the process
+        faults = [fault_of(matcher) for matcher in [start_matcher(tokenizer, lark) for lark in larks]]
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(next(filter(None, faults), "")), flush=True)
+
+
+def main() -> None:
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux":  # other systems do not count mapped memory against this limit
+        inherited, _ = resource.getrlimit(resource.RLIMIT_DATA)
+        most = MAX_MEMORY_BYTES if inherited == resource.RLIM_INFINITY else min(MAX_MEMORY_BYTES, inherited)
+        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+    threading.stack_size(MAX_STACK_BYTES)
+    (thread := threading.Thread(target=_answer_trials)).start()
+    thread.join()
+
+
+if __name__ == "__main__":
+    main()
