@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+from batch.files import MAX_FILE_BYTES
 from batch.formats.jsonl import dump_line
 from batch.formats.prompts import Recipe, read_requests
 from batch.formats.rows import MAX_LINE_BYTES, Fault, Row, line_too_long
@@ -20,6 +21,13 @@ from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.models import ModelNames
 
 CHAT = "/v1/chat/completions"
+MAX_ABSENT_CELLS = 100_000_000
+
+_TOO_MANY_BYTES = f"The requests are over the limit of {MAX_FILE_BYTES:,} bytes. Split the file."
+_TOO_MANY_KEYS = (
+    f"The rows have so many different keys that the output would pass the limit of {MAX_ABSENT_CELLS:,} "
+    f"empty cells, or of {MAX_LINE_BYTES >> 20} MiB of names. Put the keys that vary inside one object."
+)
 
 
 @dataclass
@@ -50,7 +58,10 @@ class Staged:
     def rows(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each row's `custom_id` and its fields, in order."""
         self.row_file.seek(0)
-        return map(json.loads, self.row_file)
+        names: list[str] = []
+        for custom_id, new_names, values in map(json.loads, self.row_file):
+            names = names if new_names is None else new_names
+            yield custom_id, dict(zip(names, values, strict=True))
 
 
 @contextmanager
@@ -69,6 +80,7 @@ def stage(path: Path, recipe: Recipe, names: ModelNames, model: str | None = Non
 def _copy(
     items: Iterator[tuple[Row, Row] | Fault], staged: Staged, model: str | None
 ) -> Iterator[Row | Fault]:
+    size, rows = 0, _RowWriter(staged)
     for item in items:
         if isinstance(item, Fault):
             yield item
@@ -77,8 +89,35 @@ def _copy(
         if model and isinstance(body := request.fields.get("body"), dict):
             request = Row(request.line, request.fields | {"body": {"model": model} | body})
         line = dump_line(request.fields)
-        staged.request_file.write(line)
-        staged.row_file.write(dump_line([request.fields.get("custom_id"), row.fields]))
-        staged.columns |= dict.fromkeys(row.fields)
+        size += staged.request_file.write(line)
+        rows.write(request.fields.get("custom_id"), row.fields)
+        if size > MAX_FILE_BYTES or rows.are_too_sparse:
+            yield Fault("file_too_large", _TOO_MANY_KEYS if rows.are_too_sparse else _TOO_MANY_BYTES)
+            return
         staged.is_openai &= row.fields.keys() == request.fields.keys()
         yield request if len(line) <= MAX_LINE_BYTES else line_too_long(request.line)
+
+
+class _RowWriter:
+    """Writes the names only when they change, or a long header would be copied for every row."""
+
+    def __init__(self, staged: Staged) -> None:
+        self._file, self._columns = staged.row_file, staged.columns
+        self._names: list[str] = []
+        self._rows = self._cells = self._name_characters = 0
+
+    def write(self, custom_id: object, fields: dict[str, Any]) -> None:
+        names = list(fields)
+        if has_changed := names != self._names:
+            self._names = names
+            self._name_characters += sum(len(name) for name in names if name not in self._columns)
+            self._columns.update(dict.fromkeys(names))
+        self._file.write(dump_line([custom_id, names if has_changed else None, [*fields.values()]]))
+        self._rows += 1
+        self._cells += len(names)
+
+    @property
+    def are_too_sparse(self) -> bool:
+        """The output has a column for each key of any row, so rows with keys of their own multiply."""
+        absent = self._rows * len(self._columns) - self._cells
+        return absent > MAX_ABSENT_CELLS or self._name_characters > MAX_LINE_BYTES

@@ -29,6 +29,14 @@ def find_column(columns: Collection[str], name: str) -> str | None:
     return next((column for column in columns if column_key(column) == key), None)
 
 
+def find_columns(columns: Collection[str], names: Collection[str]) -> dict[str, str | None]:
+    """`find_column` for many names, without a search of all the columns for each."""
+    if all(name in columns for name in names):
+        return {name: name for name in names}
+    by_key = {column_key(column): column for column in reversed(list(columns))}
+    return {name: name if name in columns else by_key.get(column_key(name)) for name in names}
+
+
 def refuse_duplicates(names: Iterable[str], line: int | None) -> None:
     seen = set()
     for name in names:

@@ -120,7 +120,7 @@ def _read_records(
                 continue
         if cells is None:
             return
-        is_empty = not any(map(str.strip, cells)) and not (delimiter == _ONE_COLUMN and cells == [""])
+        is_empty = not "".join(cells).strip() and not (delimiter == _ONE_COLUMN and cells == [""])
         if not is_empty:
             yield Record(feed.first_line, cells, follows_gap)
         follows_gap = is_empty

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median, mode
 
 from batch.formats.columns import column_key, list_names
@@ -17,7 +18,7 @@ _USUAL_NAME = re.compile(
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Record:
     """The cells of one line of a table, before they have names."""
 
@@ -25,11 +26,11 @@ class Record:
     cells: list[str]
     follows_gap: bool = False
 
-    @property
+    @cached_property
     def filled(self) -> list[str]:
         return [cell for cell in map(str.strip, self.cells) if cell]
 
-    @property
+    @cached_property
     def width(self) -> int:
         """Counts up to the last cell that is not blank."""
         return max((index for index, cell in enumerate(self.cells, 1) if cell.strip()), default=0)

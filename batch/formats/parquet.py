@@ -1,78 +1,83 @@
-"""Parquet, a few rows at a time. Importing this loads pyarrow."""
+"""Parquet, decoded by a child process whose memory and CPU time are capped.
 
-import base64
-import datetime
-import math
-from collections.abc import Iterator
-from typing import Any
+Dictionaries, run lengths, deltas and compression each let a few bytes stand for gigabytes. pyarrow has no
+limit on what it allocates for them, and the sizes in a file's footer need not be true.
+"""
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import IO, Any
 
+from batch.formats.allowance import Allowance
 from batch.formats.columns import refuse_duplicates
-from batch.formats.rows import MAX_LINE_BYTES, Row, Unreadable
+from batch.formats.rows import Row, Unreadable
 from batch.formats.source import Source
 
-_MOST_ROWS_AT_ONCE = 256
-_PANDAS_INDEX = "__index_level_"
+MAX_MEMORY_BYTES = 2**30
+MAX_SECONDS_PER_MIB = 20
+PIPE_BYTES = 64 * 1024
+
+_DECODER = [sys.executable, "-P", "-m", "batch.formats.parquet_decoding"]
+# pyarrow's own allocator and numpy's threads reserve memory that they never use, which would count.
+_FRUGAL = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
+_ADVICE = "Write it with smaller pages and only the columns that are needed, or save it as JSONL."
 
 
 def read_parquet(source: Source) -> Iterator[Row]:
     """A row's `line` is its number. Values keep their type where JSON has it, and are text otherwise."""
-    with source.open_seekable() as file:
+    with source.open_seekable() as (file, allowance), closing(_decode(file, allowance)) as lists:
+        names = next(lists)
+        refuse_duplicates(names, None)
+        for line, values in enumerate(lists, start=1):
+            yield Row(line, dict(zip(names, values, strict=True)))
+
+
+def out_of_memory(memory: int) -> Unreadable:
+    message = (
+        f"Decoding the Parquet file takes more than the limit of {memory >> 20} MiB of memory. {_ADVICE}"
+    )
+    return Unreadable("file_too_large", message)
+
+
+def _decode(file: IO[bytes], allowance: Allowance) -> Generator[list[Any], None, None]:
+    """Gives the names of the columns, and then the values of each row."""
+    memory = min(MAX_MEMORY_BYTES, allowance.most_bytes)
+    with subprocess.Popen(
+        [*_DECODER, str(memory), str(MAX_SECONDS_PER_MIB)],
+        bufsize=PIPE_BYTES,
+        stdin=file,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | _FRUGAL | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,  # so that Ctrl-C reaches only the parent
+    ) as child:
         try:
-            # Without these options pyarrow loads a whole row group, which can be the whole file.
-            yield from _read_rows(pq.ParquetFile(file, pre_buffer=False, buffer_size=64 * 1024))
-        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-            if isinstance(error, MemoryError) or getattr(error, "errno", None):
-                raise
-            raise Unreadable("damaged_file", f"The Parquet file is cut short or damaged: {error}") from error
+            for line in child.stdout or ():
+                if not line.endswith(b"\n"):
+                    break  # the child died while it was writing
+                allowance.spend(len(line), items=1)
+                if isinstance(item := json.loads(line), dict):
+                    raise Unreadable(item["code"], item["message"], item["line"])
+                yield item
+            _check_exit(child.wait(), memory)
+        finally:
+            child.kill()
 
 
-def _read_rows(file: Any) -> Iterator[Row]:
-    names = [name for name in file.schema_arrow.names if not name.startswith(_PANDAS_INDEX)]
-    refuse_duplicates(names, None)
-    batches = file.iter_batches(_rows_at_once(file.metadata), use_threads=False)
-    records = (record for batch in batches for record in _to_microseconds(batch).to_pylist())
-    for line, record in enumerate(records, start=1):
-        yield Row(line, {name.strip(): _plain(record[name]) for name in names})
-
-
-def _rows_at_once(metadata: Any) -> int:
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    row_bytes = max((group.total_byte_size // (group.num_rows or 1) for group in groups), default=0)
-    return max(1, min(_MOST_ROWS_AT_ONCE, MAX_LINE_BYTES // (row_bytes or 1)))
-
-
-def _to_microseconds(batch: Any) -> Any:
-    """Python's datetime cannot hold the nanoseconds that pandas writes."""
-    for index, field in enumerate(batch.schema):
-        if pa.types.is_timestamp(field.type) and field.type.unit == "ns":
-            column = batch.column(index).cast(pa.timestamp("us", field.type.tz), safe=False)
-            batch = batch.set_column(index, field.name, column)
-    return batch
-
-
-def _plain(value: Any) -> Any:
-    match value:
-        case str() | int() | None:
-            return value
-        case float():
-            return value if math.isfinite(value) else None if math.isnan(value) else str(value)
-        case dict():
-            return {key: _plain(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_plain(item) for item in value]
-        case bytes():
-            return _bytes_as_text(value)
-        case datetime.date() | datetime.time():
-            return value.isoformat()
-        case _:
-            return str(value)
-
-
-def _bytes_as_text(value: bytes) -> str:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return base64.b64encode(value).decode()
+def _check_exit(status: int, memory: int) -> None:
+    if -status == signal.SIGPROF:
+        limit = f"{MAX_SECONDS_PER_MIB} s of CPU time for each MiB of rows"
+        raise Unreadable("file_too_large", f"Decoding the Parquet file takes more than {limit}. {_ADVICE}")
+    if -status in _CRASHES:  # pyarrow aborts where it does not expect an allocation to fail
+        limit = f"the limit of {memory >> 20} MiB of memory"
+        raise Unreadable(
+            "damaged_file", f"The Parquet file is damaged, or takes more than {limit} to decode."
+        )
+    if status:  # it was killed or could not start, which says nothing about the file
+        raise ChildProcessError(f"The process that decodes Parquet ended with status {status}.")

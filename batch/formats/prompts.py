@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from batch.formats.columns import cell_text, column_key, find_column, list_names
+from batch.formats.allowance import Allowance
+from batch.formats.columns import cell_text, column_key, find_column, find_columns, list_names
 from batch.formats.jsonl import parse_object
 from batch.formats.reading import InputFile
 from batch.formats.recipe import Recipe, with_system
-from batch.formats.rows import Fault, Row
+from batch.formats.rows import MAX_LINE_BYTES, Fault, Row, Unreadable
 from batch.formats.source import Source
 from batch.formats.template import BRACE_ADVICE, Template
 
@@ -22,6 +23,9 @@ REQUEST_FIELDS = frozenset(
     structured_outputs temperature tool_choice tools top_k top_logprobs top_p typical_p
     """.split()  # noqa: SIM905
 )
+
+_MOST_REPEATED_FAULTS = 10_000
+_PLACEHOLDER_BYTES = 32  # filling one takes time, even with an empty cell
 
 Fields = dict[str, Any]
 
@@ -40,19 +44,29 @@ def read_requests(
         yield Fault("invalid_template", str(error), param="template")
         return
     file = InputFile(Source(open_file, name), template.columns if template else ("prompt", "messages"))
-    lacking = None
+    try:
+        yield from _read_requests(file, template, recipe)
+    except Unreadable as error:
+        yield error.fault
+
+
+def _read_requests(
+    file: InputFile, template: Template | None, recipe: Recipe
+) -> Iterator[tuple[Row, Row] | Fault]:
+    lacking, repeats = None, 0
+    prompts = Allowance()  # what the template makes of the rows
     for number, row in enumerate(file, start=1):
         if isinstance(row, Fault):
             yield row
             continue
-        request = _request(row, number, template, file.is_json)
+        request = _request(row, number, template, file.is_json, prompts)
         if not isinstance(request, Fault):
             if refusal := recipe.objection_to(request):
                 yield Fault("invalid_value", f"Line {row.line} {refusal}.", row.line, "url")
                 return
             yield row, Row(row.line, recipe.apply(request))
             lacking = None
-        elif request.code == "invalid_messages":
+        elif request.code in ("invalid_messages", "line_too_long"):
             yield request
         elif not file.is_json:
             yield request  # Every row of a table has the same columns.
@@ -60,12 +74,16 @@ def read_requests(
         elif lacking != row.fields.keys():
             yield request
             lacking = row.fields.keys()
+        elif (repeats := repeats + 1) > _MOST_REPEATED_FAULTS:
+            return  # The file is already refused, and reading on has found nothing new to report.
 
 
-def _request(row: Row, number: int, template: Template | None, is_json: bool) -> Fields | Fault:
+def _request(
+    row: Row, number: int, template: Template | None, is_json: bool, prompts: Allowance
+) -> Fields | Fault:
     if _is_batch_line(row.fields, is_json):
         return row.fields
-    messages = _from_template(row, template) if template else _from_columns(row, is_json)
+    messages = _from_template(row, template, prompts) if template else _from_columns(row, is_json)
     if isinstance(messages, Fault):
         return messages
     body = _own_body(row.fields, messages, template) if is_json else {"messages": messages}
@@ -87,18 +105,27 @@ def _is_batch_line(fields: Fields, is_json: bool) -> bool:
     return is_json and envelope == 3
 
 
-def _from_template(row: Row, template: Template) -> list[Any] | Fault:
-    values = []
-    for name in template.columns:
-        column = find_column(row.fields, name)
+def _from_template(row: Row, template: Template, prompts: Allowance) -> list[Any] | Fault:
+    prompts.spend(_PLACEHOLDER_BYTES * len(template.columns))
+    values, texts = {}, dict[str, str]()
+    for name, column in find_columns(row.fields, template.columns).items():
         if column is None:
             message = (
                 f"The template uses {{{name}}}, but line {row.line} has no such column. "
                 f"Its columns are {list_names(row.fields)}. {BRACE_ADVICE}"
             )
             return Fault("unknown_column", message, row.line, "template")
-        values.append(cell_text(row.fields[column]))
-    return _ask(template.fill(values)) if any(map(str.strip, values)) else []
+        if column not in texts:
+            texts[column] = cell_text(row.fields[column])
+        values[name] = texts[column]
+    if not any(map(str.strip, texts.values())):
+        return []
+    # A template can repeat a cell any number of times, so the prompt is measured before it is made.
+    if (length := template.filled_length(values)) > MAX_LINE_BYTES:
+        message = f"With the template, line {row.line} is over the limit of {MAX_LINE_BYTES >> 20} MiB."
+        return Fault("line_too_long", message, row.line, "template")
+    prompts.spend(length)
+    return _ask(template.fill(values))
 
 
 def _from_columns(row: Row, is_json: bool) -> list[Any] | Fault:
@@ -132,7 +159,7 @@ def _parse_messages(cell: str) -> Any:
 
 def _own_body(fields: Fields, messages: list[Any], template: Template | None) -> Fields:
     """A key that the template uses is data, even if it is called `temperature`."""
-    used = {find_column(fields, name) for name in template.columns} if template else set()
+    used = set(find_columns(fields, template.columns).values()) if template else set()
     own = {column_key(key): value for key, value in fields.items() if key not in used and value is not None}
     settings = {key: value for key, value in own.items() if key in REQUEST_FIELDS}
     return {"messages": with_system(messages, own.get("system")), **settings}

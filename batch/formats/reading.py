@@ -7,10 +7,11 @@ from functools import cached_property
 from itertools import islice
 from typing import BinaryIO
 
-from batch.formats.columns import find_column
+from batch.formats.columns import find_columns
 from batch.formats.delimited import read_delimited
 from batch.formats.json_values import read_array, read_objects
 from batch.formats.jsonl import parse_object
+from batch.formats.parquet import read_parquet
 from batch.formats.rows import Fault, Row, Unreadable
 from batch.formats.source import Source
 from batch.formats.text import read_lines, read_pieces
@@ -95,8 +96,6 @@ class InputFile:
 
                 return read_xlsx(self._source, self._wanted)
             case Format.PARQUET:
-                from batch.formats.parquet import read_parquet
-
                 return read_parquet(self._source)
 
 
@@ -148,7 +147,7 @@ def _json_format(start: str) -> Format:
 
 def _txt_format(lines: list[str], wanted: Collection[str]) -> Format:
     """Excel gives the name .txt to the tab-separated tables that it saves."""
-    if any(find_column(lines[0].split("\t"), name) for name in wanted):
+    if any(find_columns(set(lines[0].split("\t")), wanted).values()):
         return Format.DELIMITED
     tabs = {line.strip().count("\t") for line in lines}
     if len(lines) > 1 and len(tabs) == 1 and tabs != {0}:

@@ -1,7 +1,7 @@
 """A prompt with `{column}` in it. Substituting columns is all that it can do."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +10,7 @@ BRACE_ADVICE = "For a literal brace, write {{ or }}."
 _TOKEN = re.compile(
     r"""
       (?P<json>   \{ (?=\s*["']) )
-    | \{ (?P<column> [^{}]* [^{}\s] [^{}]* ) \}
+    | \{ (?P<column> \s*+ [^{}]++ ) \}
     | \{\{ | \{\s*\} | [{}] | [^{}]+
     """,
     re.VERBOSE,
@@ -30,13 +30,14 @@ class Template:
 
         A brace before a quote opens a JSON example, whose own braces need no doubling.
         """
-        texts, columns = [""], []
+        texts: list[list[str]] = [[]]
+        columns = []
         position = json_depth = 0
         while match := _TOKEN.match(template, position):
             token, position = match[0], match.end()
             if match["column"]:
                 columns.append(match["column"].strip())
-                texts.append("")
+                texts.append([])
                 continue
             if match["json"]:
                 json_depth += 1
@@ -49,11 +50,15 @@ class Template:
             elif token in ("{", "}") or (token.startswith("{") and not json_depth):
                 where = f"at character {match.start() + 1}"
                 raise ValueError(f"The template has a stray {token} {where}. {BRACE_ADVICE}")
-            texts[-1] += token
+            texts[-1].append(token)
         if not columns:
             raise ValueError("The template names no column, so every row would be the same. Add a {column}.")
-        return cls(tuple(texts), tuple(columns))
+        return cls(tuple(map("".join, texts)), tuple(columns))
 
-    def fill(self, values: Sequence[str]) -> str:
-        """`values` has one item for each of `columns`."""
-        return "".join(text + value for text, value in zip(self.texts, [*values, ""], strict=True))
+    def filled_length(self, values: Mapping[str, str]) -> int:
+        return sum(map(len, self.texts)) + sum(len(values[column]) for column in self.columns)
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        """`values` has the text of each of `columns`."""
+        cells = [values[column] for column in self.columns]
+        return "".join(text + cell for text, cell in zip(self.texts, [*cells, ""], strict=True))

@@ -73,9 +73,10 @@ def _read_raw_pieces(source: Source) -> Iterator[str]:
     """Bytes that are not UTF-8 come through as surrogates, for `_EncodingWitness` to judge."""
     wide = _wide_encoding(source.head)
     errors = "strict" if wide else "surrogateescape"
-    with source.open() as stream, io.TextIOWrapper(stream, wide or "utf-8", errors) as text:
+    with source.open() as (stream, allowance), io.TextIOWrapper(stream, wide or "utf-8", errors) as text:
         try:
             while piece := text.readline(_PIECE_CHARACTERS):
+                allowance.spend(byte_length(piece), items=1)
                 yield piece
         except UnicodeDecodeError as error:
             message = f"The file starts as {error.encoding.upper()} but is cut short or changes encoding."

@@ -7,76 +7,69 @@ import posixpath
 import re
 import struct
 from collections.abc import Iterator
-from typing import IO, Any
-from xml.etree.ElementTree import Element, XMLPullParser
-from zipfile import ZipFile
+from typing import IO
+from xml.etree.ElementTree import Element
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
+from batch.formats.allowance import MAX_INFLATION, Allowance
 from batch.formats.number_formats import STANDARD_FORMATS
-from batch.formats.rows import MAX_LINE_BYTES, Unreadable
+from batch.formats.rows import Unreadable
+from batch.formats.xml_elements import ELEMENT_BYTES, read_elements
 
-_CHUNK_BYTES = 16 * 1024
+MAX_LIST_BYTES = 8 * 2**20  # for each list that stays in memory: parts, links, sheets, styles and formats
+
+_LONGEST_NUMBER_FORMAT = 255  # Excel's own limit
 _ESCAPE = re.compile(r"_x(00[0-9A-Fa-f]{2})_")
 _OFFSET = struct.Struct("<Q")
 _SPAN = struct.Struct("<QQ")
 
 
 class Workbook:
-    def __init__(self, archive: ZipFile, strings: "SharedStrings") -> None:
+    def __init__(self, archive: ZipFile, strings: "SharedStrings", allowance: Allowance) -> None:
         self._archive = archive
         self.strings = strings
+        self.allowance = allowance
         main = self._links("")["officeDocument"]
         links = self._links(main)
         self.sheets = {
-            sheet.attrib["name"]: links[_link_id(sheet)]
-            for sheet in self.elements(main, "sheet")
+            sheet["name"]: links[_link_id(sheet)]
+            for sheet in self._list(main, "sheet")
             if sheet.get("state", "visible") == "visible"
         }
         self.from_1904 = self._flag(main, "workbookPr", "date1904")
         self.awaits_calculation = self._flag(main, "calcPr", "fullCalcOnLoad")
         self.number_formats = self._number_formats(links["styles"]) if "styles" in links else {}
-        if "sharedStrings" in links:
-            for item in self.elements(links["sharedStrings"], "si"):
+        if part := links.get("sharedStrings"):
+            for item in self.elements(part, "si"):
                 strings.append(rich_text(item))
 
-    def elements(self, part: str, name: str) -> Iterator[Element]:
-        """Gives each element of that name once it is whole, and keeps nothing that it has passed."""
-        parents: list[Element] = []
-        inside = held = 0
-        for size, events in self._parse(part):
-            held += size
-            for event, element in events:
-                if event == "start":
-                    element.tag = element.tag.rpartition("}")[2]
-                    parents.append(element)
-                    inside += element.tag == name
-                    continue
-                parents.pop()
-                if element.tag == name:
-                    inside -= 1
-                    yield element
-                if parents and not inside:
-                    parents[-1].remove(element)
-                    held = 0
-            if held > 2 * MAX_LINE_BYTES:
-                message = f"A row of the workbook is over the limit of {MAX_LINE_BYTES >> 20} MiB."
-                raise Unreadable("line_too_long", message)
+    def elements(self, part: str, name: str, within: str | None = None) -> Iterator[Element]:
+        entry = self._archive.getinfo(part)
+        # For bzip2 and LZMA, which xlsx does not allow, zipfile sets no limit on what one read unpacks.
+        if entry.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
+            raise ValueError("a part is compressed with something other than deflate")
+        # zipfile unpacks no more than an entry states, so most bombs are refused before they are read.
+        Allowance(entry.compress_size, MAX_INFLATION).spend(entry.file_size)
+        with self._archive.open(entry) as xml:
+            yield from read_elements(xml, name, within, self.allowance)
 
-    def _parse(self, part: str) -> Iterator[tuple[int, Iterator[tuple[str, Element]]]]:
-        parser: Any = XMLPullParser(("start", "end"))
-        with self._archive.open(part) as xml:
-            while chunk := xml.read(_CHUNK_BYTES):
-                parser.feed(chunk)
-                yield len(chunk), parser.read_events()
-        parser.close()
-        yield 0, parser.read_events()
+    def _list(self, part: str, name: str, within: str | None = None) -> Iterator[dict[str, str]]:
+        """The attributes of each such element, for a caller that keeps them."""
+        size = 0
+        for element in self.elements(part, name, within):
+            # A link is kept as a path that starts with the part's own folder.
+            size += ELEMENT_BYTES + len(part) + sum(map(len, element.attrib.values()))
+            if size > MAX_LIST_BYTES:
+                raise list_too_long(f"<{name}> elements")
+            yield element.attrib
 
     def _links(self, part: str) -> dict[str, str]:
         """The parts that `part` refers to, both by id and by kind."""
         folder, name = posixpath.split(part)
         links = {}
-        for link in self.elements(posixpath.join(folder, "_rels", f"{name}.rels"), "Relationship"):
-            target = posixpath.normpath(posixpath.join(folder, link.attrib["Target"])).lstrip("/")
-            links[link.attrib["Id"]] = links[posixpath.basename(link.attrib["Type"])] = target
+        for link in self._list(posixpath.join(folder, "_rels", f"{name}.rels"), "Relationship"):
+            target = posixpath.normpath(posixpath.join(folder, link["Target"])).lstrip("/")
+            links[link["Id"]] = links[posixpath.basename(link["Type"])] = target
         return links
 
     def _flag(self, part: str, name: str, attribute: str) -> bool:
@@ -85,15 +78,22 @@ class Workbook:
     def _number_formats(self, part: str) -> dict[str, str]:
         """The format of each cell style, by the number that cells know it by."""
         codes = STANDARD_FORMATS | {
-            int(custom.attrib["numFmtId"]): custom.attrib["formatCode"]
-            for group in self.elements(part, "numFmts")
-            for custom in group
+            int(custom["numFmtId"]): custom["formatCode"]
+            for custom in self._list(part, "numFmt", within="numFmts")
+            if len(custom["formatCode"]) <= _LONGEST_NUMBER_FORMAT
         }
         return {
             str(index): codes.get(int(style.get("numFmtId", 0)), "General")
-            for group in self.elements(part, "cellXfs")
-            for index, style in enumerate(group)
+            for index, style in enumerate(self._list(part, "xf", within="cellXfs"))
         }
+
+
+def list_too_long(what: str) -> Unreadable:
+    return Unreadable(
+        "file_too_large",
+        f"The workbook's list of {what} is over the limit of {MAX_LIST_BYTES >> 20} MiB. "
+        "Copy the table to a new workbook, or save it as CSV.",
+    )
 
 
 class SharedStrings:
@@ -126,5 +126,5 @@ def unescape(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _link_id(sheet: Element) -> str:
-    return {key.rpartition("}")[2]: value for key, value in sheet.items()}["id"]
+def _link_id(sheet: dict[str, str]) -> str:
+    return {key.rpartition(":")[2]: value for key, value in sheet.items() if "xmlns" not in key}["id"]
