@@ -24,7 +24,10 @@ def create_app(
 ) -> FastAPI:
     """`exposed` says that strangers may reach it, so that having no key is a mistake."""
     app = FastAPI(
-        title="Emberline", docs_url=None, redoc_url=None, form_limits={"max_files": 4, "max_fields": 16}
+        title="Emberline",
+        docs_url=None,
+        redoc_url=None,
+        form_limits={"max_files": 4, "max_fields": 16, "max_part_size": 16 * 1024},
     )
     for router in (inference_routes(service), file_routes(depot), upload_routes(depot), batch_routes(depot)):
         app.include_router(router)

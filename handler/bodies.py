@@ -5,6 +5,7 @@ import json
 import re
 from array import array
 from itertools import accumulate, islice
+from tempfile import SpooledTemporaryFile
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,6 +19,7 @@ from handler.errors import error_response
 MAX_VALUES = 500_000  # parsed, each takes up to a hundred times its bytes
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**20
 
+_SPOOL_BYTES = 2**20
 _TAKES_FILES = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
 _MOST_SEARCHED = 100_000
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
@@ -25,14 +27,19 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one l
 
 
 class BodyLimits:
-    """A file streams through, on its way to the disk. Any other body is read whole, and then judged."""
+    """Reads a body only when the route asks for it, so a route that takes none buffers none.
+
+    A file streams through on its way to the disk. Any other body is read whole, and then checked.
+    """
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        # Only POST routes take a body. A streamed reply to a GET calls `receive` too, but only to
+        # watch for a disconnect, and it drops whatever else arrives.
+        if scope["type"] != "http" or scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
@@ -43,12 +50,10 @@ class BodyLimits:
         try:
             if (declared := headers.get("content-length", "")).isdecimal():
                 body.check_size(int(declared))
-            if not is_file:
-                await body.read_ahead()
-        except InvalidRequest as refusal:
+        except TooLarge as refusal:
             await error_response(refusal)(scope, receive, send)
         else:
-            await self._app(scope, body.receive, send)
+            await self._app(scope, body.receive_piece if is_file else body.receive_whole, send)
 
 
 class _Body:
@@ -56,26 +61,27 @@ class _Body:
         self._receive, self._most, self._patience = receive, most, patience
         self._size = 0
         self._has_more = True
-        self._ahead: list[Message] = []
 
     def check_size(self, size: int) -> None:
         if size > self._most:
             raise TooLarge(f"The body is over the limit of {self._most:,} bytes.", code="request_too_large")
 
-    async def read_ahead(self) -> None:
-        pieces = []
-        while self._has_more:
-            message = await self.receive()
-            pieces.append(message.get("body", b""))
-        if message["type"] == "http.request":
-            message = {"type": "http.request", "body": b"".join(pieces)}
-            pieces.clear()
-            _check_json(message["body"])
-        self._ahead.append(message)
+    async def receive_whole(self) -> Message:
+        message = await self.receive_piece()
+        if self._has_more:
+            # A large body waits on disk, so that senders who never finish cannot fill the memory.
+            with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+                spool.write(message.get("body", b""))
+                while self._has_more:
+                    message = await self.receive_piece()
+                    spool.write(message.get("body", b""))
+                if message["type"] == "http.request":
+                    spool.seek(0)
+                    message = {"type": "http.request", "body": spool.read()}
+        _check_json(message.get("body", b""))
+        return message
 
-    async def receive(self) -> Message:
-        if self._ahead:
-            return self._ahead.pop()
+    async def receive_piece(self) -> Message:
         if not self._has_more:
             return await self._receive()  # only a disconnect can come, at any time
         try:

@@ -26,6 +26,13 @@ def as_api_error(error: Exception) -> ApiError:
     return error if isinstance(error, ApiError) else ApiError("The server failed. Its log has the cause.")
 
 
+def upload_failed(error: OSError) -> Unavailable:
+    """Logs the whole error. The caller is told the cause, but not the server's paths."""
+    log.error("An upload could not be stored: %s", error)
+    cause = error.strerror or type(error).__name__
+    return Unavailable(f"The server could not store the upload: {cause}.", code="storage_failed")
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ApiError)
     async def failed(request: Request, error: ApiError) -> Response:
@@ -39,8 +46,14 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
-        if isinstance(error.__cause__, ApiError):  # FastAPI wraps what is raised while it reads a form
-            return error_response(error.__cause__)
+        # FastAPI makes a 400 of whatever is raised while it reads a body, the server's own faults too.
+        match cause := error.__cause__:
+            case ApiError():
+                return error_response(cause)
+            case OSError():  # from the temporary file to which a body is spooled
+                return error_response(upload_failed(cause))
+            case MemoryError():
+                raise cause
         response = error_response(InvalidRequest(f"{error.detail}: {request.method} {request.url.path}"))
         response.status_code = error.status_code
         response.headers.update(error.headers or {})

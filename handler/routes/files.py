@@ -1,5 +1,7 @@
 """/v1/files and /v1/uploads."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Form, Query, Response, UploadFile
@@ -20,6 +22,7 @@ from emberline.protocol.files import (
     UploadPart,
 )
 from emberline.protocol.pages import Page
+from handler.errors import upload_failed
 
 _REDIRECT_ABOVE_BYTES = 4 * 2**20  # in base64, anything larger nears the 6 MB of a Lambda reply
 
@@ -38,7 +41,8 @@ def file_routes(depot: Depot) -> APIRouter:
             "purpose": purpose,
             "expires_after": seconds and {"seconds": seconds},
         }
-        return files.create(FileCreate.parse(fields), chunks_of(file.file))
+        with _storing():
+            return files.create(FileCreate.parse(fields), chunks_of(file.file))
 
     @router.get("")
     def list_files(
@@ -64,7 +68,7 @@ def file_routes(depot: Depot) -> APIRouter:
         file = files.get(file_id)
         key = content_key(file.id)
         if file.bytes > _REDIRECT_ABOVE_BYTES and (link := depot.store.download_url(key, file.filename)):
-            return JSONResponse({"url": link}, 307, {"Location": link})  # Lambda can hang on an empty body
+            return JSONResponse({"url": link}, 307, {"Location": link})
         headers = {"Content-Length": str(file.bytes), "Content-Disposition": attachment(file.filename)}
         return StreamingResponse(read_chunks(depot.store, key), 200, headers, "application/octet-stream")
 
@@ -76,18 +80,30 @@ def upload_routes(depot: Depot) -> APIRouter:
 
     @router.post("")
     def create_upload(body: UploadCreate) -> Upload:
-        return uploads.create(body)
+        with _storing():
+            return uploads.create(body)
 
     @router.post("/{upload_id}/parts")
     def add_part(upload_id: str, data: UploadFile) -> UploadPart:
-        return uploads.add_part(upload_id, chunks_of(data.file))
+        with _storing():
+            return uploads.add_part(upload_id, chunks_of(data.file))
 
     @router.post("/{upload_id}/complete")
     def complete_upload(upload_id: str, body: UploadComplete) -> Upload:
-        return uploads.complete(upload_id, body)
+        with _storing():
+            return uploads.complete(upload_id, body)
 
     @router.post("/{upload_id}/cancel")
     def cancel_upload(upload_id: str) -> Upload:
         return uploads.cancel(upload_id)
 
     return router
+
+
+@contextmanager
+def _storing() -> Iterator[None]:
+    """A folder fails with OSError. S3's failures are already a 503 that names the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise upload_failed(error) from error

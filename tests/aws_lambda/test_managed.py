@@ -1,5 +1,6 @@
 """The streaming runtime with many slots, on the real model."""
 
+import gzip
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -181,11 +182,28 @@ def test_a_download_that_breaks_off_is_reported_in_the_trailers(gpu):
     with pytest.raises(openai.APIConnectionError):
         client.files.content(file.id)
     assert gpu.service.last_call.error["errorType"] == "Missing"
+    with httpx2.stream("GET", f"{gpu.service.url}/v1/files/{file.id}/content") as response:
+        assert next(response.iter_raw()) == b"\n"  # not even a failed reply may be empty
 
 
 def test_a_redirect_has_a_body(gpu):
     response = httpx2.get(f"{gpu.service.url}/v1/files/")
     assert (response.status_code, response.text) == (307, "\n")
+
+
+def test_an_empty_reply_has_a_body_that_clients_read_as_empty(gpu):
+    client = gpu.client()
+    file = client.files.create(file=("empty.bin", b""), purpose="batch")
+    batch = submit(client, numbered(1, max_tokens=1))
+    for path in (f"files/{file.id}/content", f"batches/{batch.id}/results"):
+        url = f"{gpu.service.url}/v1/{path}"
+        assert httpx2.get(url).raise_for_status().content == b""
+        with httpx2.stream("GET", url) as response:
+            assert gzip.decompress(sent := b"".join(response.iter_raw())) == b"" != sent
+        for accepted in ("identity", "br, gzip;q=0"):
+            assert httpx2.get(url, headers={"Accept-Encoding": accepted}).content == b"\n"
+    gpu.drain(gpu.aws)
+    client.files.delete(file.id)
 
 
 @pytest.mark.parametrize("event", [None, [], {}, {"Records": [{"eventSource": "aws:s3"}]}], ids=json.dumps)

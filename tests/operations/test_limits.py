@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 
 import httpx2
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -168,6 +169,37 @@ def test_a_file_that_states_no_length_is_cut_off_too(tmp_path, monkeypatch):
         response = httpx2.post(f"{url}/v1/files", content=form(8 * MB), headers=FORM)
         assert error_of(response, 413)["code"] == "request_too_large"
         assert httpx2.get(f"{url}/v1/files").json()["data"] == []
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_FSIZE"), reason="needs Linux's prlimit")
+@pytest.mark.parametrize("size", [MB // 2, 3 * MB], ids=["in the store", "while it arrives"])
+def test_a_failed_write_is_the_servers_fault_and_leaves_nothing(server, size):
+    upload = {"bytes": size, "filename": "a", "mime_type": "text/plain", "purpose": "batch"}
+    parts = f"/v1/uploads/{server.http.post('/v1/uploads', json=upload).json()['id']}/parts"
+    process, before = psutil.Process(server.process.pid), server.http.get("/v1/files").json()
+    limits = process.rlimit(psutil.RLIMIT_FSIZE)
+    process.rlimit(psutil.RLIMIT_FSIZE, (MB // 4, limits[1]))
+    try:
+        responses = [
+            server.http.post("/v1/files", content=form(size), headers=FORM),
+            server.http.post(parts, files={"data": b"a" * size}),
+            post(server, *of_bytes(3 * MB)),
+        ]
+    finally:
+        process.rlimit(psutil.RLIMIT_FSIZE, limits)
+    for error in (error_of(response, 503) for response in responses):
+        assert (error["code"], "File too large" in error["message"]) == ("storage_failed", True)
+    assert server.http.get("/v1/files").json() == before
+
+
+@pytest.mark.parametrize(
+    "part",
+    [f'name="purpose"\r\n\r\n{"a" * 20_000}', f'name="{"a" * 2 * MB}"\r\n\r\n'],
+    ids=["value", "header"],
+)
+def test_only_the_file_in_a_form_may_be_large(server, part):
+    body = f"--cut\r\nContent-Disposition: form-data; {part}\r\n--cut--\r\n"
+    assert error_of(server.http.post("/v1/files", content=body, headers=FORM), 400)["param"] is None
 
 
 def test_a_form_holds_few_files(server):

@@ -3,8 +3,9 @@
 import http.client
 import json
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 from tests.operations.running import CHAT, raw_chat, request_head, stand_in_server
@@ -12,6 +13,7 @@ from tests.support.processes import eventually
 
 # Each frame repeats the model's name, so that the kernel's buffers fill soon.
 ENDLESS = {"stream": True, "ignore_eos": True, "model": "m" * 8000}
+KEY = "a-key-that-is-long-enough-for-a-test"
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +82,25 @@ def test_a_sender_that_stalls_is_dropped(hasty, sent, reply):
     with hasty.connect() as connection:
         connection.sendall(sent)
         assert read_to_the_end(connection)[:12] == reply
+
+
+@pytest.fixture(scope="module")
+def keyed(tmp_path_factory):
+    with stand_in_server(tmp_path_factory.mktemp("keyed"), api_key=KEY) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("target", "key"), [("GET /health", ""), ("POST /ready", ""), ("GET /", ""), (f"POST {CHAT}", KEY)]
+)
+def test_bodies_that_are_never_finished_hold_little_memory(keyed, target, key):
+    size, process = 40 * 2**20, psutil.Process(keyed.process.pid)
+    head = (
+        f"{target} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {key}\r\nContent-Length: {size + 1}\r\n\r\n"
+    )
+    before = process.memory_info().rss
+    with ExitStack() as stack:
+        for _ in range(8):
+            stack.enter_context(keyed.connect()).sendall(head.encode() + b" " * size)
+        assert keyed.chat().is_success
+        assert process.memory_info().rss - before < size
