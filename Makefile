@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard emberline/model/native/*.[ch])
 
-.PHONY: run test test-slow test-localstack test-image test-gpu bench bench-gpu lint constraints
+.PHONY: run test test-slow test-localstack test-image test-gpu fuzz bench bench-gpu lint constraints
 
 run: .venv/.run
 	$(BIN)/emberline serve
@@ -20,6 +20,10 @@ test-localstack: .venv/.dev
 
 test-image: .venv/.dev
 	$(BIN)/pytest -m image
+
+# Runs each fuzz test for FUZZ_SECONDS, with capped memory.
+fuzz: .venv/.dev
+	FUZZ_SECONDS=$(or $(FUZZ_SECONDS),600) $(BIN)/pytest tests/fuzz -m '' -rP --numprocesses auto
 
 # make bench ARGS='--help' says how to name peers.
 bench: .venv/.run

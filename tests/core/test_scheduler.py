@@ -173,10 +173,10 @@ def share_under_load(share, call, line, callers):
     bench = Bench(blocks=2000, step_tokens=48, max_running=16, batch_share=share)
     stems = ([n % 256, n // 256] for n in itertools.count())
     for _ in range(3000):
-        for priority, (given, made), count in ((LIVE, call, callers), (BATCH, line, 20)):
+        for priority, (asked, made), count in ((LIVE, call, callers), (BATCH, line, 20)):
             waiting = [each for each in bench.engine.scheduler._line() if each.priority is priority]
             for _ in range(count - len(waiting)):
-                bench.add(next(stems) + [0] * given, made, priority)
+                bench.add(next(stems) + [0] * asked, made, priority)
         bench.engine.step()
     tokens = Counter()
     for chunk in itertools.chain(*bench.runner.steps):

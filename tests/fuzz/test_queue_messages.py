@@ -1,0 +1,44 @@
+"""Whatever arrives on the queue is run or set aside, and never comes again."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batch.batches import Batches
+from tests.fuzz.budget import fuzz
+from tests.fuzz.values import altered
+from tests.support.memory import drain, memory_depot
+from tests.support.serving import user
+
+BATCH_ID = "batch_" + "0" * 32
+WRITTEN = {"key": "ember/inbox/a.csv", "eTag": "1", "sequencer": "2"}
+EVENT = {
+    "eventName": "ObjectCreated:Put",
+    "eventTime": "3",
+    "s3": {"bucket": {"name": "bucket"}, "object": WRITTEN},
+}
+FILE = {"type": "file", "id": "b", "input": "inbox/a.csv", "template": "{text}", "system": "Be brief."}
+MESSAGES = [
+    {
+        "version": 1,
+        "type": "request",
+        "id": "a",
+        "url": "/v1/chat/completions",
+        "body": {"messages": user("Hi")},
+    },
+    FILE | {"max_tokens": 5, "temperature": 0.5, "choices": ["yes", "no"]},
+    FILE | {"json_schema": {"type": "object", "properties": {"a": {"type": "string"}}}},
+    {"version": 1, "type": "advance", "batch_id": BATCH_ID},
+    {"version": 1, "type": "shard", "batch_id": BATCH_ID, "shard": 0},
+    {"Records": [EVENT]},
+]
+
+
+@fuzz
+@given(st.one_of(*map(altered, MESSAGES), st.text(min_size=1)))
+def test_every_message_is_dealt_with_and_every_batch_ends(body):
+    depot = memory_depot()
+    depot.store.write("inbox/a.csv", b"text\nGood\nBad\n")
+    depot.jobs.send([body])
+    drain(depot)
+    assert (depot.jobs.depth(), depot.work.depth()) == (0, 0)
+    assert all(batch.has_ended for batch in Batches(depot).listing())
