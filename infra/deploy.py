@@ -192,7 +192,7 @@ class _Deployment:
             "MemoryGbPerVcpu": gpu.gb_per_vcpu,
             "MaxGpus": options.gpus,
             "MaxVcpus": gpu.instance_vcpus * (options.gpus + 1),
-            "MaxShards": _SHARDS_PER_GPU * options.gpus,
+            "MaxShards": self._max_shards(),
             "Readable": parameters.readable(self.account.partition, self.model_places),
             "Zones": ",".join(self.zones) or ",",
             "Subnets": ",".join(options.subnet),
@@ -207,7 +207,7 @@ class _Deployment:
             "Image": self.images[self.ordinary_target],
             "MemoryMb": self.sizing.memory_mb,
             "MaxCalls": self.reserved_calls,
-            "MaxShards": min(1000, max(2, self.reserved_calls // 5)),
+            "MaxShards": self._max_shards(),
             "Readable": parameters.readable(self.account.partition, places),
             "AlarmTopic": self.options.alarm_topic or "",
             "GpuFunction": self.outputs.get("GpuFunction", ""),
@@ -217,6 +217,11 @@ class _Deployment:
         if not self.sizing.gpu and (stack := self.stacks.find("gpu")):
             say(f"Delete {stack.name}, which this shape has no use for...")
             self.stacks.delete(stack)
+
+    def _max_shards(self) -> int:
+        if self.sizing.gpu:
+            return _SHARDS_PER_GPU * self.options.gpus
+        return min(1000, max(2, self.reserved_calls // 5))
 
     def _apply_within_memory_cap(self, values: dict[str, object]) -> dict[str, str]:
         try:

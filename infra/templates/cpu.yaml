@@ -15,7 +15,7 @@ Parameters:
   Image: {Type: String, Description: "The cpu target in ECR, or for a front the front target."}
   MemoryMb: {Type: Number, Default: 10240, MinValue: 1024, MaxValue: 10240}
   MaxCalls: {Type: Number, Default: 50, MinValue: 0, Description: "Reserved concurrency, or 0 for none."}
-  MaxShards: {Type: Number, Default: 10, MinValue: 2, Description: How many of those calls may run shards.}
+  MaxShards: {Type: Number, Default: 10, MinValue: 2, Description: "How many calls run shards, here or on the GPU."}
   Readable: {Type: String, Default: "", Description: "ARNs of other buckets and objects to read, with commas."}
   AlarmTopic: {Type: String, Default: "", Description: The ARN of an SNS topic for the alarms.}
 
@@ -117,6 +117,7 @@ Resources:
           EMBERLINE_STORE: !Sub s3://${Bucket}
           EMBERLINE_QUEUE_URL: !Ref JobsUrl
           EMBERLINE_WORK_QUEUE_URL: !Ref WorkUrl
+          EMBERLINE_SHARDS_AHEAD: !Ref MaxShards # Lambda adds callers only while messages wait
           EMBERLINE_MODEL: !If [ModelIsBaked, !Ref AWS::NoValue, !Ref Model]
           EMBERLINE_MODEL_NAME: !Ref ModelName
           EMBERLINE_MODEL_ALIASES: !Ref ModelAliases
