@@ -35,7 +35,7 @@ def load(data: bytes) -> Any:
 def inspect(body: Any, request: BackendRequest) -> Json:
     """A reply to the request, or a chunk of one, with its counts made whole. Raises `ValueError`."""
     try:
-        reply: Json = _SHAPES[request.path, request.stream].validate_python(body)
+        reply: Json = _in_order_of(body, _SHAPES[request.path, request.stream].validate_python(body))
     except ValidationError as error:
         raise ValueError(": ".join(filter(None, explain(error.errors())))) from None
     if isinstance(request, EmbeddingRequest) and len(reply["data"]) != len(request.input):
@@ -43,6 +43,16 @@ def inspect(body: Any, request: BackendRequest) -> Json:
     if "usage" in reply:
         reply["usage"] = _counted(reply["usage"])
     return reply
+
+
+def _in_order_of(given: Any, checked: Any) -> Any:
+    """Validation moves the fields that it knows to the front."""
+    match given, checked:
+        case dict(), dict():
+            return {name: _in_order_of(given.get(name), checked[name]) for name in given | checked}
+        case [dict(), *_], list():
+            return list(map(_in_order_of, given, checked))
+    return checked
 
 
 def _writable(value: Any, depth: int) -> Any:
@@ -124,7 +134,7 @@ class _Message(_Choice):
 
 
 class _Delta(_Choice):
-    delta: Annotated[_Said, Field(default_factory=dict)]
+    delta: Annotated[_Said, BeforeValidator(lambda given: given or {}), Field(default_factory=dict)]
 
 
 class _Text(_Choice):

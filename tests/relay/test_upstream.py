@@ -59,6 +59,13 @@ def test_a_setting_that_cannot_work_stops_the_start(setting):
         Service(settings_for(**{"upstream_url": "http://127.0.0.1:9"} | setting))
 
 
+def test_a_null_delta_is_an_empty_one(upstream, relay):
+    last = b'data: {"choices": [{"index": 0, "delta": null, "finish_reason": "stop"}]}\n\n'
+    upstream.script = [lambda exchange: exchange.events([frame("Hi"), last, DONE])]
+    choice = list(ask(relay(), stream=True))[-1].choices[0]
+    assert (choice.delta.content, choice.finish_reason) == (None, "stop")
+
+
 def test_a_stream_survives_comments_line_separators_and_cuts_between_any_bytes(upstream, relay):
     data = b": ping\n\ndata:\n\n" + frame("é\u2028") + frame("🙂", "stop") + DONE
     upstream.script = [lambda exchange: exchange.events(bytes([byte]) for byte in data)]
