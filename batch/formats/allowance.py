@@ -5,6 +5,7 @@ from batch.formats.rows import Unreadable
 MAX_DECODED_BYTES = 4 * 2**30
 ALWAYS_ALLOWED_BYTES = 256 * 2**20
 MAX_EXPANSION = 1000  # times the file's size, through dictionaries and shared strings
+BYTES_PER_ROW = 32 * 1024  # on top, since every row may repeat a long prompt that is stored once
 MAX_INFLATION = 250  # the same for deflate, which stores a prompt that every row repeats in about 1/150
 # A line, a row or an XML element takes time however short it is, so these items are counted too.
 MAX_ITEMS_PER_BYTE, ALWAYS_ALLOWED_ITEMS = 10, 2_000_000
@@ -21,11 +22,15 @@ class Allowance:
     def __init__(self, stored: int = MAX_DECODED_BYTES, times: int = MAX_EXPANSION) -> None:
         self.stored = stored
         self._times = times
-        self._bytes = self._items = 0
+        self._bytes = self._items = self._rows = 0
 
     @property
     def most_bytes(self) -> int:
-        return min(MAX_DECODED_BYTES, max(ALWAYS_ALLOWED_BYTES, self._times * self.stored))
+        by_size = max(ALWAYS_ALLOWED_BYTES, self._times * self.stored)
+        return min(MAX_DECODED_BYTES, by_size + BYTES_PER_ROW * self._rows)
+
+    def count_row(self) -> None:
+        self._rows += 1
 
     def spend(self, size: int, items: int = 0) -> None:
         self._bytes += size

@@ -61,6 +61,7 @@ def _decode(file: IO[bytes], allowance: Allowance) -> Generator[list[Any], None,
             for line in child.stdout or ():
                 if not line.endswith(b"\n"):
                     break  # the child died while it was writing
+                allowance.count_row()
                 allowance.spend(len(line), items=1)
                 if isinstance(item := json.loads(line), dict):
                     raise Unreadable(item["code"], item["message"], item["line"])

@@ -15,12 +15,15 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import IO, Any
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batch.formats.jsonl import dump_line, too_deep
 from batch.formats.parquet import PIPE_BYTES, out_of_memory
-from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES, Fault, Unreadable, line_too_long
+from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES, Fault, Unreadable
+
+MAX_ROW_BYTES = 32 * 2**20  # more than a request may have, since a row can hold media that no prompt uses
 
 _MOST_ROWS_AT_ONCE = 64
 _PANDAS_INDEX = "__index_level_"
@@ -31,8 +34,9 @@ _FAILED_ALLOCATION = re.compile(r"bad_alloc|Out of memory|alloc of size")
 def main(memory: int, seconds_per_mib: float) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":  # other systems do not count mapped memory against this limit
+        most = psutil.Process().memory_info().data + memory  # Python and pyarrow themselves do not count
         inherited, _ = resource.getrlimit(resource.RLIMIT_DATA)
-        most = memory if inherited == resource.RLIM_INFINITY else min(memory, inherited)
+        most = most if inherited == resource.RLIM_INFINITY else min(most, inherited)
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     signal.setitimer(signal.ITIMER_PROF, seconds_per_mib)  # its signal ends the process
     written = 0
@@ -76,12 +80,13 @@ def _lines(file: Any) -> Iterator[bytes]:
                 line = dump_line([_plain(record[name], MAX_DEPTH - 1) for name in names])
             except RecursionError:
                 raise Unreadable.because(too_deep(number)) from None
-            if len(line) > MAX_LINE_BYTES:
-                raise Unreadable.because(line_too_long(number))
+            if len(line) > MAX_ROW_BYTES:
+                message = f"Row {number} is over the limit of {MAX_ROW_BYTES >> 20} MiB, in all its columns."
+                raise Unreadable("line_too_long", message, number)
             longest = max(longest, len(line))
             yield line
         # Only decoding shows how large rows are, so batches start at one row and grow while rows are small.
-        file.reader.set_batch_size(min(_MOST_ROWS_AT_ONCE, 2 * len(batch), MAX_LINE_BYTES // longest))
+        file.reader.set_batch_size(min(_MOST_ROWS_AT_ONCE, 2 * len(batch), MAX_LINE_BYTES // longest or 1))
 
 
 def _to_microseconds(batch: Any) -> Any:

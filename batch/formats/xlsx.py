@@ -128,6 +128,7 @@ def _read_records(book: Workbook, sheet: str) -> Iterator[Record | Fault]:
         width = max(width, len(cells))
         book.allowance.spend(_BLANK_CELL_BYTES * width if cells else 0)
         if "".join(cells).strip():
+            book.allowance.count_row()
             yield Record(line, cells, follows_gap=line > last_filled + 1)
             last_filled = line
 

@@ -14,10 +14,23 @@ import pytest
 from batch.commands import staging
 from batch.formats import allowance, parquet
 from batch.formats.prompts import Recipe
+from batch.formats.reading import read_rows
+from batch.formats.rows import Row
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.models import ModelNames
-from tests.batch.formats.expanding import LINE, MB, QUICK, SLOW, book, book_parts, zipped
-from tests.batch.formats.samples import as_csv, as_jsonl, as_parquet, as_xlsx, outline, read
+from tests.batch.formats.expanding import (
+    LINE,
+    MB,
+    QUICK,
+    SHARED,
+    SLOW,
+    book,
+    book_parts,
+    dictionary,
+    string,
+    zipped,
+)
+from tests.batch.formats.samples import as_csv, as_jsonl, as_parquet, as_xlsx, opener, outline, read
 from tests.batch.formats.test_prompts import requests
 from tests.support.processes import ROOT
 
@@ -103,6 +116,20 @@ def test_parquet_with_thousands_of_columns_or_with_long_cells_is_read():
     wide = [{f"c{column}": row for column in range(3000)} for row in range(3)]
     long = [{"text": "a" * size} for size in [1] * 200 + [3 * MB] * 3 + [1]]
     assert [outline(as_parquet(records), "a.parquet") for records in (wide, long)] == [wide, long]
+
+
+def test_a_parquet_column_that_no_prompt_uses_may_be_larger_than_a_request():
+    data = as_parquet([{"prompt": "Describe it", "image": b"\xff" * 7 * MB}, {"prompt": "Hi", "image": b""}])
+    prompts = [each["body"]["messages"][0]["content"] for each in requests(data, "a.parquet")]
+    assert prompts == ["Describe it", "Hi"]
+
+
+def test_every_row_may_repeat_a_long_prompt(monkeypatch):
+    rubric = "Be fair. " * 2000
+    data = dictionary([rubric], [0] * 20_000)
+    assert sum(isinstance(row, Row) for row in read_rows(opener(data), "a.parquet")) == 20_000
+    monkeypatch.setattr(allowance, "ALWAYS_ALLOWED_BYTES", MB)
+    assert outline(book(SHARED * 500, string(18_000)), "a.xlsx", ["text"]) == [{"text": "a" * 18_000}] * 500
 
 
 @pytest.mark.parametrize(
