@@ -75,6 +75,8 @@ def _adapter(folder: Path) -> str | None:
 def _quantisation(folder: Path, config: dict[str, Any]) -> str | None:
     """Only ModelOpt's, which config.json need not mention. The start asks transformers about the rest."""
     stated = config.get("quantization_config") or {}
+    if not isinstance(stated, dict):
+        return unknown_quantisation(str(stated))
     beside = _read(folder / "hf_quant_config.json")
     method = stated.get("quant_method") or ""
     algorithm = (stated | beside | beside.get("quantization", {})).get("quant_algo")

@@ -20,6 +20,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from emberline.protocol.errors import Unavailable
+from emberline.protocol.events import Priority
 from emberline.text import compiling
 
 T = TypeVar("T")
@@ -37,8 +38,12 @@ _DEATHS: dict[int, str] = {
     signal.SIGBUS: _TOO_DEEP,
 }
 
-# Neither is asyncio's own pool, which every request needs. A known grammar waits for no trial.
-_trying = ThreadPoolExecutor(_MOST_AT_ONCE, "grammar-trial")
+# None is asyncio's own pool, which every request needs. A known grammar waits for no trial, and a live
+# call's never waits behind a batch's.
+_trying = {
+    Priority.LIVE: ThreadPoolExecutor(_MOST_AT_ONCE, "grammar-trial"),
+    Priority.BATCH: ThreadPoolExecutor(2, "grammar-trial-batch"),
+}
 _compiling = ThreadPoolExecutor(_MOST_AT_ONCE, "grammar")
 _sizing_stack = threading.Lock()
 _idle: list["subprocess.Popen[bytes]"] = []  # they end when their input does, so with this process
@@ -46,14 +51,14 @@ _verdicts: OrderedDict[bytes, str] = OrderedDict()
 _turns: "WeakValueDictionary[bytes, threading.Lock]" = WeakValueDictionary()  # so that twins cost one trial
 
 
-async def find_fault(larks: list[str]) -> str:
+async def find_fault(larks: list[str], priority: Priority) -> str:
     """Why these grammars, which share one allowance, must not be compiled here. Empty if they may be."""
     line = json.dumps(larks).encode() + b"\n"
     key = hashlib.sha256(line).digest()
     if (known := _verdicts.get(key)) is not None:
         return known
     turn = _turns.setdefault(key, threading.Lock())
-    return await asyncio.wrap_future(_trying.submit(_judge, key, line, turn))
+    return await asyncio.wrap_future(_trying[priority].submit(_judge, key, line, turn))
 
 
 async def on_deep_stack(work: Callable[[], T]) -> T:

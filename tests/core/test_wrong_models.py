@@ -186,6 +186,11 @@ def test_an_unknown_quantisation_is_named(tmp_path, path):
     assert "(next-year) is not supported" in refusal(start, folder, path)
 
 
+def test_a_quantisation_that_is_only_a_word_is_named(tmp_path):
+    edit((folder := make(tmp_path)) / "config.json", quantization_config="fp8")
+    assert "(fp8) is not supported" in refusal(start, folder)
+
+
 def test_a_quantisation_that_transformers_reads_still_loads(tmp_path):
     folder = make(tmp_path)
     expected = load_file(folder / "model.safetensors")[f"{UP}.weight"].clone()

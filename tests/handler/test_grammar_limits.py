@@ -1,5 +1,6 @@
 """Large grammars work, and those that ask for too much are refused while the server lives."""
 
+import asyncio
 import itertools
 import json
 import signal
@@ -12,6 +13,7 @@ import httpx2
 import psutil
 import pytest
 
+from emberline.protocol.events import Priority
 from tests.support.processes import ROOT, SMOL, eventually
 from tests.support.scripted import ScriptedRunner, scripted_backend, smol_tokenizer
 from tests.support.serving import client_for, error_of, serving, settings_for, user
@@ -125,6 +127,24 @@ def test_while_every_trial_hangs_plain_requests_and_known_grammars_are_served(as
     assert {each.result().status_code for each in held} == {400}
 
 
+def test_a_live_calls_new_grammar_does_not_wait_for_those_of_a_batch(monkeypatch):
+    from emberline.text import trials
+
+    may_go_on = threading.Event()
+    monkeypatch.setattr(trials, "_try", lambda line: "" if b"live" in line else may_go_on.wait() and "no")
+
+    async def try_behind_a_batch():
+        lines = asyncio.gather(*(trials.find_fault([f"line {n}"], Priority.BATCH) for n in range(12)))
+        try:
+            await asyncio.sleep(0)
+            verdict = await asyncio.wait_for(trials.find_fault(["live"], Priority.LIVE), 60)
+        finally:
+            may_go_on.set()
+        return verdict, set(await lines)
+
+    assert asyncio.run(try_behind_a_batch()) == ("", {"no"})
+
+
 def test_time_spent_waiting_for_a_processor_is_not_counted(ask):
     ask(structured_outputs={"json": untried({})})
     before = {child: child.cpu_times().user for child in trial_processes()}
@@ -155,8 +175,8 @@ def test_a_trial_process_that_was_killed_is_replaced(ask):
 
 def test_a_trial_process_ends_with_its_parent():
     program = (
-        "import asyncio; from emberline.text.trials import find_fault;"
-        "print(asyncio.run(find_fault(['start: /a/'])), flush=True); input()"
+        "import asyncio; from emberline.text.trials import Priority, find_fault;"
+        "print(asyncio.run(find_fault(['start: /a/'], Priority.LIVE)), flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, **pipes) as parent:

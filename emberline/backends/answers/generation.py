@@ -37,11 +37,11 @@ class Generator:
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
         self._gate.check_room(priority)
         if isinstance(request, ChatRequest):
-            prompts = await self._prompter.for_chat(request)
+            prompts = await self._prompter.for_chat(request, priority)
             events = self._start(request, prompts, "messages", priority)
             return ChatReply(request, events, self._prompter.role(request))
         if isinstance(request, CompletionRequest):
-            prompts = await self._prompter.for_completion(request)
+            prompts = await self._prompter.for_completion(request, priority)
             return CompletionReply(request, self._start(request, prompts, "prompt", priority))
         message = f"This model generates text, and cannot serve {request.path}."
         raise InvalidRequest(message, param="model", code="unsupported_route")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from emberline.engine.loaded import LoadedModel
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
+from emberline.protocol.events import Priority
 from emberline.protocol.request import unsupported
 from emberline.settings import Settings
 from emberline.text.markup import Markup
@@ -43,14 +44,14 @@ class Prompter:
     def role(self, request: ChatRequest) -> str:
         return role_of(request.messages[-1]) if request.continues else self._role
 
-    async def for_chat(self, request: ChatRequest) -> list[Prompt]:
+    async def for_chat(self, request: ChatRequest, priority: Priority) -> list[Prompt]:
         prompt = await asyncio.to_thread(self._chat_prompt, request)
         thought_end = self.vocabulary.added.get(prompt.markup.thinking_until or "")
-        prompt.guide = await self._guides.for_chat(request, after=thought_end)
+        prompt.guide = await self._guides.for_chat(request, priority, after=thought_end)
         return [prompt]
 
-    async def for_completion(self, request: CompletionRequest) -> list[Prompt]:
-        guide = await self._guides.for_reply(request) if request.structure else None
+    async def for_completion(self, request: CompletionRequest, priority: Priority) -> list[Prompt]:
+        guide = await self._guides.for_reply(request, priority) if request.structure else None
         return await asyncio.to_thread(self._completion_prompts, request, guide)
 
     def _chat_prompt(self, request: ChatRequest) -> Prompt:
