@@ -11,7 +11,7 @@ from batch.record import Record
 from batch.store.folder import FolderStore
 from emberline.fingerprint import fingerprint_of
 from emberline.protocol.batches import Batch
-from emberline.protocol.errors import ApiError, Conflict, NotFound, SetupError
+from emberline.protocol.errors import ApiError, Conflict, InvalidRequest, NotFound, SetupError
 from emberline.protocol.models import Fingerprint
 
 
@@ -62,6 +62,7 @@ class Run:
         self, new_key: Callable[[], str], create: Callable[[str], Batch], *, fresh: bool = False
     ) -> Batch:
         """`create` starts one batch for each key, however often it is called."""
+        batch = None
         if earlier := self._earlier():
             try:
                 batch = self._client.get(earlier.batch_id) if earlier.batch_id else create(earlier.file_id)
@@ -74,9 +75,16 @@ class Run:
                 reason = "the earlier batch or its files are gone"
             print(f"Starting anew: {reason}.", file=sys.stderr)
         self._save(key := new_key())
-        batch = create(key)
-        self._save(key, batch.id)
-        return batch
+        try:
+            started = create(key)
+        except InvalidRequest:  # as for a mistyped model, which must not cost the earlier batch
+            if earlier:
+                self._write(earlier)
+            raise
+        if earlier and batch:
+            self._abandon(earlier, batch)
+        self._save(key, started.id)
+        return started
 
     def check_unchanged(self, batch: Batch) -> None:
         """A server goes on with its batches after a restart, on whatever model it has then."""
@@ -91,14 +99,16 @@ class Run:
                 "Nothing was written. The same command starts anew."
             )
 
+    def _changes(self, earlier: Bookmark, batch: Batch) -> list[str]:
+        return self._fingerprint.changes_since(earlier.fingerprint or fingerprint_of(model_name=batch.model))
+
+    def _abandon(self, earlier: Bookmark, batch: Batch) -> None:
+        if not (batch.has_ended or (self._keeps_other_models and self._changes(earlier, batch))):
+            with suppress(Conflict):  # it has just ended
+                self._client.cancel(batch.id)
+
     def _why_not_resume(self, earlier: Bookmark, batch: Batch, fresh: bool) -> str | None:
-        changes = self._fingerprint.changes_since(
-            earlier.fingerprint or fingerprint_of(model_name=batch.model)
-        )
-        if changes or fresh:
-            if not (batch.has_ended or (changes and self._keeps_other_models)):
-                with suppress(Conflict):  # it has just ended
-                    self._client.cancel(batch.id)
+        if (changes := self._changes(earlier, batch)) or fresh:
             return f"since {batch.id}, {_changed(changes)}" if changes else f"--fresh replaces {batch.id}"
         if batch.status in ("failed", "expired", "cancelling", "cancelled"):
             return f"{batch.id} has the status {batch.status}"
@@ -113,7 +123,9 @@ class Run:
         return None
 
     def _save(self, file_id: str, batch_id: str | None = None) -> None:
-        bookmark = Bookmark(file_id=file_id, batch_id=batch_id, fingerprint=self._fingerprint)
+        self._write(Bookmark(file_id=file_id, batch_id=batch_id, fingerprint=self._fingerprint))
+
+    def _write(self, bookmark: Bookmark) -> None:
         for key in self._keys:
             bookmark.overwrite(self._store, key)
 

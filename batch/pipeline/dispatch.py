@@ -11,7 +11,7 @@ from batch.record import Record
 
 
 def send_first(depot: Depot, ledger: Ledger, manifest: Manifest, unsealed: list[int]) -> None:
-    first = [shard for shard in unsealed if _is_among_first(manifest, shard)]
+    first = [shard for shard in unsealed if manifest.ahead is None or shard < manifest.ahead]
     _send_once(depot, ledger, first, _mark(ledger))
 
 
@@ -20,9 +20,12 @@ def send_next(depot: Depot, ledger: Ledger, manifest: Manifest, taken: int) -> N
         _send_once(depot, ledger, [shard], _mark(ledger, shard))
 
 
-def already_sent(ledger: Ledger, manifest: Manifest, shards: list[int]) -> list[int]:
-    marks = set(ledger.store.keys(_mark(ledger)))
-    return [shard for shard in shards if _is_among_first(manifest, shard) or _mark(ledger, shard) in marks]
+def due_shards(ledger: Ledger, manifest: Manifest, unsealed: list[int]) -> list[int]:
+    """Those that should be queued or running. A worker of the first release seals a shard and queues none."""
+    if manifest.ahead is None:
+        return unsealed
+    marks, waiting = set(ledger.store.keys(_mark(ledger))), set(unsealed)
+    return [each for each in unsealed if each - manifest.ahead not in waiting or _mark(ledger, each) in marks]
 
 
 def send_shards(depot: Depot, batch_id: str, shards: list[int]) -> None:
@@ -32,11 +35,8 @@ def send_shards(depot: Depot, batch_id: str, shards: list[int]) -> None:
 def dispatch_again(depot: Depot, batch_id: str) -> None:
     """For a local run, whose messages were all lost with their queue."""
     depot.store.delete([_mark(Ledger(depot.store, batch_id))])
-    depot.send(Advance(batch_id=batch_id))
-
-
-def _is_among_first(manifest: Manifest, shard: int) -> bool:
-    return manifest.ahead is None or shard < manifest.ahead
+    if not depot.jobs.depth():  # a new batch has its message, and two at once could queue its shards twice
+        depot.send(Advance(batch_id=batch_id))
 
 
 def _send_once(depot: Depot, ledger: Ledger, shards: list[int], mark: str) -> None:

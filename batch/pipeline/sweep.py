@@ -11,7 +11,7 @@ from batch.disposal import delete_what_is_due
 from batch.files import content_key
 from batch.messages import Advance
 from batch.pipeline.advance import advance, launch
-from batch.pipeline.dispatch import already_sent, send_shards
+from batch.pipeline.dispatch import due_shards, send_shards
 from batch.pipeline.ledger import OPEN, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.tally import read_progress
@@ -50,7 +50,7 @@ class _Awaited:
     def __init__(self, depot: Depot, ledger: Ledger) -> None:
         self._depot, self._ledger = depot, ledger
         manifest, progress = ledger.manifest(), read_progress(ledger)
-        self._shards = already_sent(ledger, manifest, progress.unsealed(manifest.shards)) if manifest else []
+        self._shards = due_shards(ledger, manifest, progress.unsealed(manifest.shards)) if manifest else []
         self.queue = depot.work if self._shards else depot.jobs
         self.count = len(self._shards) or 1
         self._key = f"{ledger.work}watch"
@@ -60,6 +60,10 @@ class _Awaited:
             watch = Watch(at=depot.now(), position=position)
             watch.overwrite(depot.store, self._key)
         self._watch = watch
+
+    @property
+    def is_long_stalled(self) -> bool:
+        return self._depot.now() >= self._watch.at + _LONGEST_BACKOFF_SECONDS
 
     def resend_if_stalled(self, most: int) -> int:
         """Returns how many were sent."""
@@ -87,10 +91,13 @@ def _tend(depot: Depot, orders: list[Order], deadline: float) -> None:
             if messages := _survey(depot, order):
                 awaited[order.id] = messages
                 room[messages.queue] += messages.count
+    # Users' own messages also count in a queue's depth, and could hide a loss for good.
+    probed = next((messages for messages in awaited.values() if messages.is_long_stalled), None)
     for batch_id, messages in awaited.items():
-        if room[messages.queue] > 0 and depot.clock() < deadline:
+        most = max(room[messages.queue], int(messages is probed))
+        if most > 0 and depot.clock() < deadline:
             with _sparing_the_others(batch_id):
-                room[messages.queue] -= messages.resend_if_stalled(room[messages.queue])
+                room[messages.queue] -= messages.resend_if_stalled(most)
 
 
 def _survey(depot: Depot, order: Order) -> _Awaited | None:

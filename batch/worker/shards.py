@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from batch.depot import Depot
 from batch.messages import Advance, RunShard
@@ -44,6 +45,7 @@ class ShardRunner:
         self._stopping = stopping
         self._sole = sole
         self._lanes = lanes
+        self._met_outage = False
 
     async def handle(
         self, message: RunShard, deadline: float, on_all_started: Callable[[], None]
@@ -55,7 +57,10 @@ class ShardRunner:
         if work.order.names.id != self._service.names.id:
             await off_loop(self._pass_over, work)
             return min(_WRONG_MODEL_SECONDS, self._depot.settings.lease_seconds)
-        await off_loop(send_next, self._depot, work.ledger, work.manifest, message.shard)
+        queue_next = partial(send_next, self._depot, work.ledger, work.manifest, message.shard)
+        # In an outage every shard fails at once, and queueing the next first would queue them all.
+        if not (queues_late := self._met_outage):
+            await off_loop(queue_next)
         await self._service.backend.wait_until_ready()  # first: a model that cannot load is no line's fault
         if wait := await off_loop(self._read_unless_claimed, work.log):
             return wait
@@ -63,6 +68,8 @@ class ShardRunner:
         if not work.log.last.ending:
             with suppress(Lost):
                 await self._hold(work, lines, deadline, on_all_started)
+        if queues_late:
+            await off_loop(queue_next)
         if work.log.last.ending:
             await off_loop(self._seal, work, lines)
         elif wait := self._claim_left(work.log.last.claimed_until):
@@ -112,9 +119,11 @@ class ShardRunner:
         try:
             await self._run_saving(claim, asyncio.create_task(rounds.run(on_all_started)), deadline)
         except Exception:
+            self._met_outage = True
             rounds.excuse()
             await claim.release()  # raises Lost, if that was the matter
             raise
+        self._met_outage = False
         if len(claim.results) == len(lines):
             await claim.complete()
             log.info("Finished shard %d, with %d lines", work.log.shard, len(lines))
@@ -154,7 +163,11 @@ class ShardRunner:
         work.log.seal(lines)
         shards = work.manifest.shards
         if shards == 1:  # too little to join to be worth another wait in the queue
-            advance(self._depot, work.order.id)
+            try:
+                advance(self._depot, work.order.id)
+            except Exception:  # once there is a verdict, a repeat of this message does nothing
+                self._depot.send(Advance(batch_id=work.order.id))
+                raise
         # The last shard is the cheap test, which spares most shards the listing of all.
         elif is_sealed(work.ledger, shards - 1) and not read_progress(work.ledger).unsealed(shards):
             self._depot.send(Advance(batch_id=work.order.id))

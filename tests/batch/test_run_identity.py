@@ -133,6 +133,20 @@ def test_a_retry_is_run_again_once_the_model_has_changed(local):
     assert len(batch("list").stdout.splitlines()) == 3
 
 
+def test_a_retry_with_the_wrong_model_leaves_the_unfinished_one_alone(local, monkeypatch):
+    Path("in.jsonl").write_bytes(jsonl([line("a", "x", n=0)]))
+    batch("run", "in.jsonl", "--out", "out.csv", "--model", "model")
+    retry = ["retry", batch("list").stdout.split()[0], "--out", "again.csv", "--model"]
+    shutil.copytree("model", "other")
+    Path("other/model.safetensors").write_text("other")
+    with monkeypatch.context() as patch:
+        patch.setattr("batch.commands.local.LocalClient.work_through", lambda *_: asyncio.sleep(0))
+        assert batch(*retry, "model").exit_code == 130
+    assert "cannot answer" in str(batch(*retry, "other").exception)
+    assert batch(*retry, "model").exit_code == 3
+    assert ["completed" in each for each in batch("list").stdout.splitlines()] == [True, True]
+
+
 @pytest.mark.slow
 def test_real_weights_that_are_replaced_give_their_own_answers(tmp_path):
     from tests.support.models import save_tiny

@@ -12,6 +12,7 @@ from batch.messages import parse_message
 from batch.worker import off_loop
 from batch.worker.polling import poll
 from batch.worker.worker import Worker
+from emberline.protocol.errors import Unavailable
 from emberline.service import Service
 from tests.support.batches import line, numbered
 from tests.support.memory import drain, memory_depot, status, submit
@@ -97,3 +98,31 @@ def test_a_repeated_message_does_not_repeat_those_that_follow():
     drain(depot)
     assert seen == {0: 4} | dict.fromkeys(range(1, 7), 1)
     assert Batches(depot).get(batch.id).request_counts.completed == 400
+
+
+def test_an_outage_does_not_queue_a_whole_batch():
+    depot, is_down = memory_depot(), True
+    batch = submit(depot, numbered(1000))
+    drain(depot, depot.jobs)
+
+    async def fail_while_down(text):
+        if is_down:
+            raise Unavailable("The upstream is down.")
+
+    async def take_all(worker):
+        while delivery := depot.work.receive(60):
+            if await worker.handle(delivery):
+                depot.work.delete(delivery.receipt)
+
+    async def outage_and_recovery():
+        nonlocal is_down
+        worker = Worker(depot, Service(depot.settings, EchoBackend(fail_while_down)))
+        await take_all(worker)
+        queued, is_down = depot.work.depth(), False
+        depot.clock.now += 10
+        await take_all(worker)
+        return queued
+
+    assert asyncio.run(outage_and_recovery()) == 2
+    drain(depot)
+    assert status(depot, batch).request_counts.completed == 1000

@@ -11,7 +11,7 @@ from batch.files import Files
 from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES
 from batch.pipeline.sweep import sweep
 from emberline.protocol.batches import BatchCreate
-from emberline.protocol.errors import Conflict, InvalidRequest, NotFound
+from emberline.protocol.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from emberline.protocol.files import FileCreate
 from tests.support.batches import CHAT, jsonl, line, numbered, parse_rows
 from tests.support.memory import drain, memory_depot, status, submit
@@ -77,6 +77,39 @@ def test_messages_that_were_lost_from_a_backlog_are_sent_again(depot):
         sweep_for(depot, minutes=5)
         drain(depot)
     assert {status(depot, batch).status for batch in batches} == {"completed"}
+
+
+def test_other_messages_hide_a_lost_one_for_an_hour_at_most(depot):
+    batch = submit(depot, numbered(400))
+    drain(depot, most=2)
+    depot.work.messages.clear()
+    depot.work.send(["a user's"] * 20)
+    sweep_for(depot, minutes=62)
+    assert depot.work.depth() == 21
+    drain(depot)
+    assert status(depot, batch).request_counts.completed == 400
+
+
+def test_the_sweep_goes_on_after_a_worker_that_queues_no_next_shard(depot, monkeypatch):
+    """Such is a worker of the first release, during an upgrade."""
+    batch = submit(depot, numbered(400))
+    with monkeypatch.context() as patch:
+        patch.setattr("batch.worker.shards.send_next", lambda *_: None)
+        drain(depot)
+    sweep_for(depot, minutes=3)
+    drain(depot)
+    assert status(depot, batch).request_counts.completed == 400
+
+
+def test_a_batch_of_one_shard_ends_with_no_sweep_though_joining_fails_once(depot, monkeypatch):
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise Unavailable("The store is down.")
+
+    batch = submit(depot, numbered(5))
+    monkeypatch.setattr(depot.store, "write_stream", fail_once)
+    drain(depot)
+    assert status(depot, batch).status == "completed"
 
 
 def test_deleting_the_input_does_not_harm_its_open_batch(depot):
