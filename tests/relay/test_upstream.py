@@ -60,7 +60,7 @@ def test_a_setting_that_cannot_work_stops_the_start(setting):
 
 
 def test_a_null_delta_is_an_empty_one(upstream, relay):
-    last = b'data: {"choices": [{"index": 0, "delta": null, "finish_reason": "stop"}]}\n\n'
+    last = frame("", "stop").replace(b'{"content": ""}', b"null")
     upstream.script = [lambda exchange: exchange.events([frame("Hi"), last, DONE])]
     choice = list(ask(relay(), stream=True))[-1].choices[0]
     assert (choice.delta.content, choice.finish_reason) == (None, "stop")
