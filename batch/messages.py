@@ -4,10 +4,12 @@ import json
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote_plus
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 
 from batch import ids
+from batch.formats.jsonl import is_too_deep
 from batch.formats.prompts import Recipe
+from batch.formats.rows import MAX_DEPTH
 from batch.record import Record
 from emberline.protocol.base import Text
 from emberline.protocol.errors import InvalidRequest
@@ -49,6 +51,13 @@ class FileJob(Job, Recipe):
     input: Text
     template: Text | None = None
     system: Text | None = None
+
+    @field_validator("json_schema")
+    @classmethod
+    def _refuse_deep_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+        if schema and is_too_deep(schema):
+            raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+        return schema
 
 
 class Drop(BaseModel):

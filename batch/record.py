@@ -1,5 +1,6 @@
 """Typed, versioned JSON in the store."""
 
+import json
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
@@ -15,7 +16,8 @@ class Record(BaseModel):
     @classmethod
     def find(cls, store: Store, key: str) -> Self | None:
         data = store.read(key)
-        return None if data is None else cls.model_validate_json(data)
+        # pydantic writes deeper JSON than it parses, and the first release stored schemas of any depth.
+        return None if data is None else cls.model_validate(json.loads(data))
 
     @classmethod
     def get(cls, store: Store, key: str) -> Self:

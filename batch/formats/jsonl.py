@@ -53,7 +53,7 @@ def parse_object(text: str, line: int) -> Row | Fault:
     if not isinstance(value, dict):
         return _invalid(line, "is not a JSON object")
     # The cheap test on the text spares nearly every line the walk through its value.
-    if text.count("{") + text.count("[") > MAX_DEPTH and _is_too_deep(value):
+    if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
         return too_deep(line)
     if _SURROGATE_ESCAPE.search(text) and _has_lone_surrogate(value):
         return _invalid(line, "holds half of a surrogate pair, which is not a character")
@@ -84,7 +84,7 @@ def _skip_rest_of_line(stream: BinaryIO) -> None:
         pass
 
 
-def _is_too_deep(value: dict[str, Any]) -> bool:
+def is_too_deep(value: dict[str, Any]) -> bool:
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH):
         level = [

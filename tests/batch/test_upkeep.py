@@ -1,15 +1,19 @@
 """Expiry, retention, lost messages and limits, on a clock that the test moves."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
-from batch.batches import Batches
+from batch.batches import Batches, new_order
 from batch.commands.watching import summary
 from batch.depot import DAY
 from batch.files import Files
+from batch.formats.prompts import Recipe
 from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES
+from batch.pipeline.advance import launch
 from batch.pipeline.sweep import sweep
+from batch.sources import find_source
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from emberline.protocol.files import FileCreate
@@ -110,6 +114,29 @@ def test_a_batch_of_one_shard_ends_with_no_sweep_though_joining_fails_once(depot
     monkeypatch.setattr(depot.store, "write_stream", fail_once)
     drain(depot)
     assert status(depot, batch).status == "completed"
+
+
+def deep_schema(depth):
+    return {"const": json.loads("[" * (depth - 1) + "]" * (depth - 1))}
+
+
+@pytest.mark.parametrize("depth", [MAX_DEPTH + 1, 210, 600])
+def test_a_file_message_whose_schema_is_too_deep_is_set_aside(depot, depth):
+    depot.store.write("inbox/a.txt", b"Hi")
+    job = {"type": "file", "id": "a", "input": "inbox/a.txt", "json_schema": deep_schema(depth)}
+    depot.jobs.send([json.dumps(job)])
+    drain(depot)
+    assert "levels deep" in json.loads(depot.store.read("outbox/_rejected/a.json"))["error"]["message"]
+    assert list(Batches(depot).listing()) == []
+
+
+def test_a_stored_batch_with_such_a_schema_ends(depot):
+    """The first release took any depth."""
+    depot.store.write("inbox/a.txt", b"Hi")
+    source, recipe = find_source(depot, "inbox/a.txt", "input"), Recipe(json_schema=deep_schema(210))
+    launch(depot, new_order(depot, "inbox/a.txt", source, recipe=recipe))
+    drain(depot)
+    assert [batch.has_ended for batch in Batches(depot).listing()] == [True]
 
 
 def test_deleting_the_input_does_not_harm_its_open_batch(depot):

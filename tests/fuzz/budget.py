@@ -8,7 +8,7 @@ import resource
 import sys
 import time
 
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 
 SECONDS = float(os.environ.get("FUZZ_SECONDS", 0))
 MEMORY_BYTES = 4 * 2**30
@@ -17,7 +17,12 @@ ROUND_SECONDS = 300  # a round that takes longer has hung
 
 def fuzz(test):
     """Goes above `@given`."""
-    test = settings(max_examples=100, derandomize=False, suppress_health_check=list(HealthCheck))(test)
+    test = settings(
+        max_examples=100,
+        derandomize=False,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],  # shrinking a failure could take so long as to pass for a hang
+    )(test)
 
     @functools.wraps(test)
     def run_rounds(*arguments, **fixtures):
