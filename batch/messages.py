@@ -63,10 +63,10 @@ class FileJob(Job, Recipe):
 class Drop(BaseModel):
     """An object that S3 says was written."""
 
-    bucket: str
-    key: str
-    etag: str | None
-    sequencer: str
+    bucket: Text
+    key: Text
+    etag: Text | None
+    sequencer: Text
 
 
 Message = Advance | RunShard | RequestJob | FileJob | list[Drop]

@@ -21,7 +21,7 @@ def fuzz(test):
         max_examples=100,
         derandomize=False,
         suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate],  # shrinking a failure could take so long as to pass for a hang
+        phases=[Phase.explicit, Phase.generate],  # shrinking a failure could pass for a hang
     )(test)
 
     @functools.wraps(test)

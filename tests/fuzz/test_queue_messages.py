@@ -1,6 +1,8 @@
 """Whatever arrives on the queue is run or set aside, and never comes again."""
 
-from hypothesis import given
+import json
+
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from batch.batches import Batches
@@ -34,6 +36,7 @@ MESSAGES = [
 
 
 @fuzz
+@example(json.dumps({"Records": [EVENT]}).replace('"eTag": "1"', r'"eTag": "\ud83d"'))
 @given(st.one_of(*map(altered, MESSAGES), st.text(min_size=1)))
 def test_every_message_is_dealt_with_and_every_batch_ends(body):
     depot = memory_depot()
