@@ -1,5 +1,6 @@
 PYTHON ?= python3
-PARALLEL ?= --numprocesses auto --maxprocesses 4 --dist loadfile
+# Three even on two cores, since many tests wait for a server.
+PARALLEL ?= --numprocesses 3 --dist loadfile
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard emberline/model/native/*.[ch])

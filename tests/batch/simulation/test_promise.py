@@ -161,12 +161,14 @@ def test_the_promise_breaks_without_the_conditional_write(where, failure):
                 self.delete([key])
             return super().create(key, data)
 
-    def explore_without():
+    def broken_promises():
         for seed in range(400):
-            simulate(random_schedule(seed), Unconditional())
+            try:
+                simulate(random_schedule(seed), Unconditional())
+            except AssertionError as error:
+                yield str(error)
 
-    with pytest.raises(AssertionError, match=failure):
-        explore_without()
+    assert any(message.startswith(failure) for message in broken_promises())
 
 
 def test_without_faults_no_line_is_generated_twice():
