@@ -3,7 +3,7 @@ PYTHON ?= python3
 PARALLEL ?= --numprocesses 3 --dist loadfile
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-SOURCES := pyproject.toml setup.py constraints.txt $(wildcard emberline/model/native/*.[ch])
+SOURCES := pyproject.toml setup.py constraints.txt $(wildcard emberline/model/cpu/*.[ch])
 
 .PHONY: run test test-slow test-localstack test-image test-gpu fuzz bench bench-gpu lint constraints
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-FOLDER = Path("emberline/model/native")
+FOLDER = Path("emberline/model/cpu")
 # A product that the compiler fused in one tile and not in another would round differently.
 FLAGS = ["-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-Wno-psabi"]
 BUILDS: dict[str, list[str]] = {"portable": []}
@@ -16,7 +16,7 @@ if platform.machine() == "x86_64":
 setup(
     ext_modules=[
         Extension(
-            f"emberline.model.native._{build}",
+            f"emberline.model.cpu._{build}",
             sources=[str(FOLDER / "module.c")],
             depends=sorted(map(str, FOLDER.glob("*.h"))),
             define_macros=[("BUILD", build), ("Py_LIMITED_API", "0x030B0000")],

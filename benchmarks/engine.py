@@ -14,7 +14,7 @@ from emberline.engine.sequence import Sampling, Sequence
 from emberline.model.loading import load_model
 from emberline.protocol.chat import ChatRequest
 from emberline.settings import Settings
-from emberline.text.prompt import ChatFormat
+from emberline.text.chat_template import ChatFormat
 from emberline.text.vocabulary import Vocabulary
 
 

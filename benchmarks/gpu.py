@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.gpu_models import LARGE, SMALL, TINY, Config, save_random, shapes_of
 from benchmarks.gpu_runs import Figures, Request
-from emberline.model import hardware
+from emberline.model.torch import hardware
 
 GB = 1e9
 SECONDS_IN_ALL = 450

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import TokenizersBackend
 
-from emberline.model.lean.config import LeanConfig
-from emberline.model.lean.weights import expected_shapes
+from emberline.model.spec.config import LeanConfig
+from emberline.model.torch.weights import expected_shapes
 
 Config = dict[str, Any]
 

@@ -11,8 +11,8 @@ import torch
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine, Token
 from emberline.engine.sequence import Sampling, Sequence
-from emberline.model import hardware
 from emberline.model.loading import load_model
+from emberline.model.torch import hardware
 from emberline.protocol.errors import ApiError
 from emberline.settings import Settings
 

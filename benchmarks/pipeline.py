@@ -23,17 +23,17 @@ from unittest.mock import Mock
 
 import typer
 
-from batch.batches import Batches
-from batch.commands.watching import summary
-from batch.depot import Depot
-from batch.files import Files, content_key
+from batch.api.batches import Batches
+from batch.client.progress import summary
+from batch.storage import Depot
+from batch.storage.files import Files, content_key
 from batch.worker import off_loop
 from batch.worker.polling import keep_sweeping, poll
 from batch.worker.worker import Worker
 from emberline.backends import Backend
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.chat_reply import ChatReply
-from emberline.protocol.events import Delta, Events, Priority, Usage
+from emberline.protocol.deltas import Delta, Events, Priority, Usage
 from emberline.protocol.files import FileCreate
 from emberline.service import Service
 from emberline.settings import Settings

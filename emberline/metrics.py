@@ -1,6 +1,6 @@
 """What this process has done, as plain numbers: counting costs one addition, and imports nothing.
 
-They are written on the event loop alone. `handler.exporting` spells them for Prometheus and CloudWatch.
+They are written on the event loop alone. `handler.http.metrics` spells them for Prometheus and CloudWatch.
 """
 
 from bisect import bisect_left

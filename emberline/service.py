@@ -1,18 +1,18 @@
 """The one request path, shared by HTTP calls, Lambda events and batch lines."""
 
 from emberline.backends import Backend
-from emberline.backends.builtin import BuiltinBackend
+from emberline.backends.builtin.backend import BuiltinBackend
 from emberline.backends.fallback import FallbackBackend
-from emberline.fingerprint import Fingerprinter
 from emberline.metrics import Load
+from emberline.model.spec.fingerprint import Fingerprinter
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
+from emberline.protocol.deltas import Priority
 from emberline.protocol.embeddings import EmbeddingRequest
 from emberline.protocol.errors import InvalidRequest
-from emberline.protocol.events import Priority
 from emberline.protocol.generation import GenerationRequest
+from emberline.protocol.inference import InferenceRequest
 from emberline.protocol.models import ModelNames
-from emberline.protocol.plain import InferenceRequest
 from emberline.protocol.reply import Reply
 from emberline.protocol.request import BackendRequest
 from emberline.protocol.responses import ResponsesRequest
@@ -82,7 +82,7 @@ def _choose_backend(settings: Settings, raise_load_errors: bool) -> Backend:
         return upstream_backend(settings, settings.upstream_url)
     if not settings.gpu_function:
         return BuiltinBackend(settings, raise_load_errors=raise_load_errors)
-    from emberline.backends.function import function_backend
+    from emberline.backends.gpu_function import function_backend
 
     patient = function_backend(settings, settings.gpu_function)
     if not settings.cpu_fallback:

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from batch.commands.actions import FAULT, REFUSED
-from batch.commands.cli import app as batch_commands
-from batch.depot import Depot
+from batch.client.cli import app as batch_commands
+from batch.client.commands import FAULT, REFUSED
+from batch.storage import Depot
 from batch.worker.polling import work_until_signalled
-from emberline import checkpoints, logs
+from emberline import logs
 from emberline.flags import with_settings
+from emberline.model.spec import files
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
 from emberline.settings import SERVER_ONLY, Settings
 from handler.preflight import check_depot
@@ -34,7 +35,7 @@ def serve(
     worker: Annotated[bool, typer.Option(help="Run batches in this process too.")] = True,
 ) -> None:
     """Serve the API."""
-    from handler.server import serve  # FastAPI is slow to import
+    from handler.http.server import serve  # FastAPI is slow to import
 
     logs.configure(settings)
     serve(settings, with_worker=worker)
@@ -72,7 +73,7 @@ def bake(
     settings: Settings, out: Annotated[str, typer.Option(help="A folder, or s3://bucket/prefix.")]
 ) -> None:
     """Save a model's files, so that starting needs no hub. A gated model needs HF_TOKEN."""
-    checkpoints.bake(settings, out)
+    files.bake(settings, out)
     place, name = shlex.quote(out), shlex.quote(settings.names.id)
     print(f"To serve it: EMBERLINE_MODEL={place} EMBERLINE_MODEL_NAME={name}")
 

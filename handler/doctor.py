@@ -7,16 +7,15 @@ import uuid
 from collections.abc import Callable
 from contextlib import closing
 
-from batch import ids
-from batch.depot import Depot
-from batch.messages import Advance
+from batch.storage import Depot, ids
+from batch.storage.messages import Advance
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
 from emberline.service import Service
 from emberline.settings import Settings
-from handler.auth import with_secret_key
+from handler.http.auth import with_secret_key
+from handler.http.server import listen
 from handler.preflight import check_store
-from handler.server import listen
 from infra.keys import short_key_warning
 
 _LEAST_FREE_MB = 256
@@ -80,7 +79,7 @@ def _queue(settings: Settings) -> str:
 
 
 def _device(settings: Settings) -> str:
-    from emberline.model import hardware
+    from emberline.model.torch import hardware
 
     device = hardware.choose_device(settings.device)
     dtype = str(hardware.choose_dtype(settings.dtype, device)).removeprefix("torch.")
@@ -88,7 +87,7 @@ def _device(settings: Settings) -> str:
 
 
 def _memory(settings: Settings) -> str:
-    from emberline.model import hardware
+    from emberline.model.torch import hardware
 
     free = hardware.free_bytes(device := hardware.choose_device(settings.device)) // hardware.MIB
     if free < _LEAST_FREE_MB:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from typing import Any
 
-from handler.function import Event, Function, is_background
+from handler.aws_lambda.events import Event, Function, is_background
 
 __all__ = ["handler"]
 

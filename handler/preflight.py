@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from batch.depot import Depot
 from batch.pipeline.ledger import OPEN
+from batch.storage import Depot
 from emberline.protocol.errors import SetupError, Unavailable
 
 _ABSENT = ("NoSuchBucket", "QueueDoesNotExist", "AWS.SimpleQueueService.NonExistentQueue")

@@ -12,8 +12,8 @@ from fastapi.responses import JSONResponse
 from emberline import logs, metrics
 from emberline.protocol.errors import ApiError, OutOfTime
 from emberline.protocol.reply import Reply
-from handler.errors import CALLER_LEFT, as_api_error
-from handler.framing import Framing
+from handler.http.errors import CALLER_LEFT, as_api_error
+from handler.http.sse import Framing
 
 log = logging.getLogger(__name__)
 

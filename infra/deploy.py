@@ -9,7 +9,9 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from emberline import aws, checkpoints
+from emberline import aws
+from emberline.model.spec import files
+from emberline.model.spec.size import weigh
 from emberline.protocol.errors import EmberlineError, SetupError, Unavailable
 from emberline.settings import Settings
 from infra import images, parameters
@@ -18,7 +20,6 @@ from infra.keys import short_key_warning
 from infra.options import ECR_IMAGE, FRONT_SETTINGS, MODEL_SETTINGS, Options, Weights
 from infra.sizing import GB, Gpu, fit
 from infra.stacks import Stacks
-from infra.weighing import weigh
 
 Step = tuple[str, Callable[[], None]]
 
@@ -173,7 +174,7 @@ class _Deployment:
         s3, marker = aws.client("s3"), f"{folder}.complete"
         with aws.aws_call(self.model_url):
             if not s3.list_objects_v2(Bucket=bucket, Prefix=marker).get("Contents"):
-                checkpoints.bake(self.settings, self.model_url)
+                files.bake(self.settings, self.model_url)
                 s3.put_object(Bucket=bucket, Key=marker, Body=self.settings.names.id.encode())
 
     def _push(self) -> None:

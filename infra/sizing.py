@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from emberline.model.spec.size import Footprint
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 from infra.options import Options, Shape, Weights
-from infra.weighing import Footprint
 
 GB, MIB = 10**9, 2**20
 _CPU_OVERHEAD = 1536 * MIB  # torch, activations and the least KV pool worth having

@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
-from batch.formats.jsonl import parse_object
-from batch.formats.rows import Row
+from batch.tables.jsonl import parse_object
+from batch.tables.rows import Row
 
 Json = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """How much a file may decode to. A small file can stand for any amount of data, and so of work."""
 
-from batch.formats.rows import Unreadable
+from batch.tables.rows import Unreadable
 
 MAX_DECODED_BYTES = 4 * 2**30
 ALWAYS_ALLOWED_BYTES = 256 * 2**20

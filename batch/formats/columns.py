@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
 
-from batch.formats.rows import Unreadable
+from batch.tables.rows import Unreadable
 
 _MOST_LISTED = 30
 _LONGEST_NAME = 200

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from batch.formats.header import Record
-from batch.formats.rows import Fault
+from batch.tables.readers.header import Record
+from batch.tables.rows import Fault
 
 _NUMBER = re.compile(r"\W*\d[\d\W]*")
 _TOTAL = re.compile(r"((grand |sub-? ?)?totals?|sum|average|summe|gesamt|totale?|totaal)\W*", re.IGNORECASE)

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from batch.formats.allowance import Allowance
-from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES, Unreadable
+from batch.tables.rows import MAX_DEPTH, MAX_LINE_BYTES, Unreadable
 
 ELEMENT_BYTES = 32  # the least that an element counts for while it is held in memory
 

@@ -2,14 +2,14 @@
 
 import logging
 
-from batch.depot import Depot
-from batch.messages import Advance
 from batch.pipeline.assemble import assemble, refuse, wrap_up
 from batch.pipeline.dispatch import send_first
 from batch.pipeline.ledger import Ledger, Manifest, Order
 from batch.pipeline.plan import plan
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.tally import read_progress
+from batch.storage import Depot
+from batch.storage.messages import Advance
 from emberline import logs
 from emberline.protocol.batches import Batch
 

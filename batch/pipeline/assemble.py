@@ -1,15 +1,14 @@
 """Ends a batch: joins its sealed shards into files, writes the end record, and delivers."""
 
-from batch import ids
-from batch.depot import DAY, Depot
-from batch.disposal import dispose_of
-from batch.files import Files, content_key
-from batch.formats.jsonl import dump_line
 from batch.pipeline.ledger import Ledger, Manifest, Order, Verdict
 from batch.pipeline.results import Result
 from batch.pipeline.status import describe
 from batch.pipeline.tally import Progress, Tally
-from batch.store import read_chunks
+from batch.storage import DAY, Depot, ids
+from batch.storage.files import Files, content_key
+from batch.storage.retention import dispose_of
+from batch.storage.store import read_chunks
+from batch.tables.jsonl import dump_line
 from emberline.protocol.batches import Batch, BatchErrors
 from emberline.protocol.files import FileObject
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from batch.depot import Depot
 from batch.pipeline.blame import STRIKES_ALONE, STRIKES_BEFORE_NARROWING
 from batch.pipeline.ledger import Ledger, Order
-from batch.record import Record
+from batch.storage import Depot
+from batch.storage.records import Record
 from emberline.protocol.errors import Unavailable
 
 _LONGEST_OUTAGE_SECONDS = 3600  # past its expiry, after which a batch must end whoever is at fault

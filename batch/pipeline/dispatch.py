@@ -4,10 +4,10 @@ Whoever takes a shard queues the one `ahead` places on. A batch thus keeps that 
 workers there are, and a batch that comes later waits for those alone.
 """
 
-from batch.depot import Depot
-from batch.messages import Advance, RunShard
 from batch.pipeline.ledger import Ledger, Manifest
-from batch.record import Record
+from batch.storage import Depot
+from batch.storage.messages import Advance, RunShard
+from batch.storage.records import Record
 
 
 def send_first(depot: Depot, ledger: Ledger, manifest: Manifest, unsealed: list[int]) -> None:

@@ -4,10 +4,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from batch.formats.prompts import Recipe
-from batch.record import Record
-from batch.sources import Source
-from batch.store import Store
+from batch.api.inputs import Source
+from batch.storage.records import Record
+from batch.storage.store import Store
+from batch.tables.requests import Recipe
 from emberline.protocol.batches import Batch, BatchError
 from emberline.protocol.models import ModelNames
 

@@ -6,16 +6,16 @@ from dataclasses import asdict
 
 from pydantic_core import to_json
 
-from batch.depot import Depot
-from batch.files import MAX_FILE_BYTES, content_key
-from batch.formats.jsonl import read_jsonl
-from batch.formats.prompts import read_requests
-from batch.formats.rows import Fault, Row
 from batch.pipeline.attempts import Attempt, Attempts
 from batch.pipeline.blame import STRIKES_ALONE
-from batch.pipeline.checks import MAX_ERRORS, check_lines, find_endpoint
 from batch.pipeline.ledger import Ledger, Line, Manifest, Order, Shard
-from batch.store import Missing
+from batch.pipeline.validation import MAX_ERRORS, check_lines, find_endpoint
+from batch.storage import Depot
+from batch.storage.files import MAX_FILE_BYTES, content_key
+from batch.storage.store import Missing
+from batch.tables.jsonl import read_jsonl
+from batch.tables.requests import read_requests
+from batch.tables.rows import Fault, Row
 from emberline.protocol.batches import BatchError
 
 # Shards start small, to spread a short batch over workers, and grow, so that a long one makes few calls.

@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from batch.formats.jsonl import dump_line
-from batch.ids import digest
+from batch.storage.ids import digest
+from batch.tables.jsonl import dump_line
 
 
 class Result(BaseModel, frozen=True):

@@ -6,7 +6,7 @@ from batch.pipeline.blame import Blame
 from batch.pipeline.ledger import Ending, Ledger, Line
 from batch.pipeline.results import Result
 from batch.pipeline.tally import Tally, drop_open_tallies, post_tally
-from batch.record import Record
+from batch.storage.records import Record
 
 
 class Part(Record):

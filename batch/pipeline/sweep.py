@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice, takewhile
 
-from batch.depot import Depot
-from batch.disposal import delete_what_is_due
-from batch.files import content_key
-from batch.messages import Advance
 from batch.pipeline.advance import advance, launch
 from batch.pipeline.dispatch import due_shards, send_shards
 from batch.pipeline.ledger import OPEN, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.tally import read_progress
 from batch.queue import Queue
-from batch.record import Record
+from batch.storage import Depot
+from batch.storage.files import content_key
+from batch.storage.messages import Advance
+from batch.storage.records import Record
+from batch.storage.retention import delete_what_is_due
 from emberline import logs
 
 log = logging.getLogger(__name__)

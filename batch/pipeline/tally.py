@@ -7,7 +7,7 @@ from typing import Any
 
 from batch.pipeline.ledger import Ledger
 from batch.pipeline.results import Result
-from batch.record import Record
+from batch.storage.records import Record
 from emberline.protocol.usage import token_count
 
 # The first release stored any `usage` that an upstream gave, so names hold the likes of -1, 3.0 and 1e-07.

@@ -5,9 +5,9 @@ import logging
 import signal
 from collections.abc import Awaitable
 
-from batch.depot import Depot
 from batch.pipeline.sweep import sweep
 from batch.queue import Delivery, Queue
+from batch.storage import Depot
 from batch.worker import T, off_loop
 from batch.worker.worker import Worker
 from emberline.service import Service

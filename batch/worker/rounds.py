@@ -7,11 +7,11 @@ from collections.abc import Callable
 from batch.pipeline.blame import STRIKES_ALONE, Blame
 from batch.pipeline.ledger import Line, Order
 from batch.pipeline.results import Result
-from batch.worker.claim import Claim
 from batch.worker.lanes import Lanes
+from batch.worker.lease import Claim
 from emberline import metrics
+from emberline.protocol.deltas import Priority
 from emberline.protocol.errors import ApiError, InvalidRequest, Unavailable
-from emberline.protocol.events import Priority
 from emberline.service import ENDPOINTS, Service
 
 log = logging.getLogger(__name__)

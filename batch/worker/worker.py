@@ -6,13 +6,13 @@ import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from batch.depot import Depot
-from batch.intake import set_aside, start_drop, start_job
-from batch.messages import Advance, Drop, FileJob, Message, RequestJob, RunShard, parse_message
+from batch.api.queue_jobs import set_aside, start_drop, start_job
 from batch.pipeline.advance import advance
 from batch.pipeline.attempts import Attempts
 from batch.pipeline.ledger import Ledger
 from batch.queue import Delivery
+from batch.storage import Depot
+from batch.storage.messages import Advance, Drop, FileJob, Message, RequestJob, RunShard, parse_message
 from batch.worker import off_loop
 from batch.worker.lanes import Lanes
 from batch.worker.shards import ShardRunner

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from emberline.protocol.events import Priority
+from emberline.protocol.deltas import Priority
 from emberline.protocol.reply import Reply
 from emberline.protocol.request import BackendRequest
 

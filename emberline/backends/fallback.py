@@ -3,8 +3,8 @@
 import logging
 
 from emberline.backends import Backend
+from emberline.protocol.deltas import Priority
 from emberline.protocol.errors import SetupError, Unavailable
-from emberline.protocol.events import Priority
 from emberline.protocol.reply import Reply
 from emberline.protocol.request import BackendRequest
 

@@ -10,9 +10,9 @@ from email.utils import parsedate_to_datetime
 
 import httpx2
 
-from emberline.backends import Backend, inspection
+from emberline.backends import Backend, relay_validation
+from emberline.protocol.deltas import Priority
 from emberline.protocol.errors import ApiError, InvalidRequest, OutOfTime, Overloaded, SetupError, Unavailable
-from emberline.protocol.events import Priority
 from emberline.protocol.reply import Chunks, Json, Reply
 from emberline.protocol.request import BackendRequest
 from emberline.settings import Settings
@@ -164,13 +164,13 @@ class RelayBackend(Backend):
 
     def _parse(self, data: bytes, request: BackendRequest) -> Json:
         try:
-            match inspection.load(data):
+            match relay_validation.load(data):
                 case {"error": {"message": str(message)} as error}:
                     raise ApiError(message, code=str(error.get("code") or _FAILED))
                 case {"error": error} if error:
                     raise ValueError("it holds an error")
                 case body:
-                    return inspection.inspect(body, request)
+                    return relay_validation.inspect(body, request)
         except ValueError as flaw:
             reason = f"{self._name} sent something other than a reply ({flaw}): {data[:200]!r}"
             raise ApiError(reason, code=_FAILED) from None
@@ -215,7 +215,7 @@ def upstream_backend(settings: Settings, url: str) -> RelayBackend:
 
 def _error_in(response: httpx2.Response) -> Json:
     with suppress(ValueError):
-        match inspection.load(response.content):
+        match relay_validation.load(response.content):
             case {"error": {"message": str()} as error} | ({"message": str()} as error):
                 return dict(error)
     return {"message": response.text[:500] or response.reason_phrase}

@@ -11,8 +11,8 @@ from functools import partial
 from emberline.engine.runner import Chunk, OutOfMemory, Runner
 from emberline.engine.scheduler import Limits, Scheduler
 from emberline.engine.sequence import Draw, Sampling, Sequence
+from emberline.protocol.deltas import FinishReason
 from emberline.protocol.errors import ApiError
-from emberline.protocol.events import FinishReason
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from emberline.engine.blocks import BlockPool
 from emberline.engine.runner import Chunk
 from emberline.engine.sequence import Sequence
-from emberline.protocol.events import Priority
+from emberline.protocol.deltas import Priority
 
 _CALM_STEPS = 64  # that pass before a step which ran out of memory may grow again
 

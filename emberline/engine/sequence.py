@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from emberline.protocol.events import FinishReason, Priority
+from emberline.protocol.deltas import FinishReason, Priority
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,11 @@ import logging
 
 from safetensors import SafetensorError
 
-from emberline import checkpoints, vetting
 from emberline.engine.loaded import LoadedModel
-from emberline.model import hardware, hub
+from emberline.model import hub
 from emberline.model.lean import load_lean
+from emberline.model.spec import checks, files
+from emberline.model.torch import hardware
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -18,19 +19,21 @@ def load_model(settings: Settings) -> LoadedModel:
     try:
         model = _load(settings)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
-        raise vetting.unloadable(settings.model, _reason(error)) from error
+        raise checks.unloadable(settings.model, _reason(error)) from error
     path = type(getattr(model.runner, "network", model.runner)).__name__
     log.info("Loaded %s for the %s, with a context of %d tokens", settings.model, path, model.context_length)
     return model
 
 
 def _load(settings: Settings) -> LoadedModel:
-    source, device = checkpoints.locate(settings), hardware.choose_device(settings.device)
+    source, device = files.locate(settings), hardware.choose_device(settings.device)
     if folder := hub.fetch(source, hub.SMALL_FILES):
-        vetting.check_kind(settings.model, folder)
+        checks.check_kind(settings.model, folder)
     if settings.tuned and not settings.device_map and (model := load_lean(source, settings, device)):
         return model
-    from emberline.model.pretrained import load_pretrained  # seconds of imports, which a lean model is spared
+    from emberline.model.transformers.loading import (
+        load_pretrained,  # seconds of imports, which a lean model is spared
+    )
 
     return load_pretrained(source, settings, device)
 

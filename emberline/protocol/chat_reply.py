@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.choices_reply import ChoicesReply
-from emberline.protocol.events import Call, Delta, Events, Scored
+from emberline.protocol.deltas import Call, Delta, Events, Scored
 from emberline.protocol.reply import Json
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import aclosing
 from typing import ClassVar
 
-from emberline.protocol.events import Delta, Events, Usage
+from emberline.protocol.deltas import Delta, Events, Usage
 from emberline.protocol.generation import GenerationRequest
 from emberline.protocol.reply import Chunks, Json, Reply
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from emberline.protocol.choices_reply import ChoicesReply
 from emberline.protocol.completions import CompletionRequest
-from emberline.protocol.events import Delta, Events, Scored
+from emberline.protocol.deltas import Delta, Events, Scored
 from emberline.protocol.reply import Json
 
 

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.request import invalid, unsupported
 from emberline.protocol.structure import Function, Structure
-from emberline.text.compiling import fault_of, start_matcher
+from emberline.text.grammar_child import fault_of, start_matcher
 from emberline.text.vocabulary import Vocabulary
 
 # Free white space would let a model pad for ever. But llguidance spells out all forced text in one step,

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from emberline.protocol.events import Delta
-from emberline.text.dialects import as_call, as_tools
-from emberline.text.markup import Markup
+from emberline.protocol.deltas import Delta
+from emberline.text.reply_parser import Markup
+from emberline.text.tool_formats import as_call, as_tools
 
 Events = list[dict[str, Any]]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from emberline.protocol.messages import FunctionCall, Message, Parts, ToolCall
 from emberline.protocol.structure import Function
-from emberline.text.dialects import HERMES, as_tools
+from emberline.text.tool_formats import HERMES, as_tools
 
 Turn = dict[str, Any]
 

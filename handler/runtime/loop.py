@@ -8,9 +8,9 @@ from typing import Any, cast
 
 from batch.worker.polling import stop_on_signals, unless_stopped
 from emberline.protocol.errors import SetupError
-from handler.function import Function, is_background
-from handler.runtime.api import Invocation, RuntimeApi
-from handler.runtime.streaming import StreamedCall
+from handler.aws_lambda.events import Function, is_background
+from handler.aws_lambda.runtime import StreamedCall
+from handler.aws_lambda.runtime_api import Invocation, RuntimeApi
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from emberline.checkpoints import bake, locate
+from emberline.model.spec.files import bake, locate
 from emberline.protocol.errors import SetupError, Unavailable
 from tests.support.serving import settings_for
 

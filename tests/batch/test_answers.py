@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from batch.client.output import finished_rows
 from batch.commands.answers import answer_of
-from batch.commands.output import finished_rows
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def url(storage, gate, monkeypatch):
         while text == "wait" and not gate.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
-    monkeypatch.setattr("batch.queue.sqs._POLL_SECONDS", 1)
+    monkeypatch.setattr("batch.storage.sqs._POLL_SECONDS", 1)
     with serving(settings_for(lease_seconds=2, **storage), EchoBackend(hold)) as url:
         yield url
 

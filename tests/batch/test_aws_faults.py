@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 import pytest
 from botocore.stub import Stubber
 
-from batch.queue.sqs import SqsQueue
-from batch.store.s3 import S3Store
+from batch.storage.s3 import S3Store
+from batch.storage.sqs import SqsQueue
 from emberline.protocol.errors import Unavailable
 
 

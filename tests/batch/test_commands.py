@@ -10,8 +10,8 @@ import threading
 import pyarrow.parquet
 import pytest
 
-from batch.batches import Batches
-from batch.depot import Depot
+from batch.api.batches import Batches
+from batch.storage import Depot
 from tests.support.batches import jsonl, line, parse_rows, reply_text
 from tests.support.processes import EMBERLINE, SMOL, emberline, eventually, running, variables
 from tests.support.scripted import EchoBackend

@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batch.depot import Depot
-from batch.store import Missing
+from batch.storage import Depot
+from batch.storage.store import Missing
 from tests.support.processes import eventually
 from tests.support.serving import settings_for
 
 
 @pytest.fixture
 def depot(storage, monkeypatch):
-    monkeypatch.setattr("batch.queue.sqs._POLL_SECONDS", 0)
+    monkeypatch.setattr("batch.storage.sqs._POLL_SECONDS", 0)
     return Depot.open(settings_for(**storage))
 
 

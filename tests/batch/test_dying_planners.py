@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import pytest
 
-from batch.batches import Batches
-from batch.depot import DAY
-from batch.formats.jsonl import read_jsonl
+from batch.api.batches import Batches
 from batch.pipeline.advance import advance
 from batch.pipeline.sweep import sweep
+from batch.storage import DAY
+from batch.tables.jsonl import read_jsonl
 from batch.worker.worker import Worker
 from emberline.protocol.errors import Unavailable
 from emberline.service import Service

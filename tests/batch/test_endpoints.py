@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from batch.batches import Batches
+from batch.api.batches import Batches
+from batch.client.staging import stage
 from batch.commands.answers import answer_of
-from batch.commands.staging import stage
-from batch.formats.prompts import Recipe
-from batch.messages import parse_message
 from batch.pipeline.results import Result
 from batch.pipeline.tally import Tally
+from batch.storage.messages import parse_message
+from batch.tables.requests import Recipe
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
 from emberline.service import ENDPOINTS

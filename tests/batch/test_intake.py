@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from batch.batches import Batches
-from batch.depot import Depot
+from batch.api.batches import Batches
+from batch.storage import Depot
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import Forbidden, NotFound
 from tests.support.batches import CHAT, jsonl, numbered, parse_rows, reply_text
@@ -17,7 +17,7 @@ from tests.support.serving import settings_for, user
 
 @pytest.fixture
 def depot(aws, monkeypatch):
-    monkeypatch.setattr("batch.queue.sqs._POLL_SECONDS", 0)
+    monkeypatch.setattr("batch.storage.sqs._POLL_SECONDS", 0)
     return Depot.open(settings_for(input_prefixes=f"s3://{aws.bucket}/data", **aws.settings))
 
 

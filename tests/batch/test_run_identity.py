@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from batch.commands import watching
+from batch.client import progress
 from emberline.protocol.chat_reply import ChatReply
 from emberline.protocol.errors import NotFound
 from handler.cli import app
@@ -41,7 +41,7 @@ class Numbered(EchoBackend):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(watching, "_SHORTEST_PAUSE", 0.02)
+    monkeypatch.setattr(progress, "_SHORTEST_PAUSE", 0.02)
     Path("in.txt").write_text("a\nb\n")
     Path("model").mkdir()
     Path("model/config.json").write_text("{}")
@@ -105,7 +105,7 @@ def test_what_decides_no_answer_keeps_the_run(local):
 
 def test_an_interrupted_run_goes_on_in_a_copy_of_the_folder(local, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("batch.commands.local.LocalClient.work_through", lambda *_: asyncio.sleep(0))
+        patch.setattr("batch.client.local.LocalClient.work_through", lambda *_: asyncio.sleep(0))
         assert batch(*RUN, "--model", "model").exit_code == 130
     shutil.copytree("model", "copy")
     assert local(model="copy")[0] == ["a 1", "b 1"]
@@ -140,7 +140,7 @@ def test_a_retry_with_the_wrong_model_leaves_the_unfinished_one_alone(local, mon
     shutil.copytree("model", "other")
     Path("other/model.safetensors").write_text("other")
     with monkeypatch.context() as patch:
-        patch.setattr("batch.commands.local.LocalClient.work_through", lambda *_: asyncio.sleep(0))
+        patch.setattr("batch.client.local.LocalClient.work_through", lambda *_: asyncio.sleep(0))
         assert batch(*retry, "model").exit_code == 130
     assert "cannot answer" in str(batch(*retry, "other").exception)
     assert batch(*retry, "model").exit_code == 3
@@ -218,7 +218,7 @@ def test_a_restart_keeps_the_run_and_another_model_does_not(deployment):
 def test_an_unfinished_batch_of_another_model_is_cancelled(deployment, monkeypatch):
     deployment.restart(with_worker=False)
     with monkeypatch.context() as patch:
-        patch.setattr("batch.commands.actions.watch", lambda *_: asyncio.sleep(0))
+        patch.setattr("batch.client.commands.watch", lambda *_: asyncio.sleep(0))
         assert batch(*RUN, "--url", deployment.url).exit_code == 130
         deployment.restart(with_worker=False, model_name="other")
         assert "the model name changed" in batch(*RUN, "--url", deployment.url).stderr
@@ -246,7 +246,7 @@ def test_a_server_with_no_fingerprint_is_known_by_its_models_name(deployment, mo
     def no_route(*_, **__):
         raise NotFound("There is no such route.")
 
-    monkeypatch.setattr("emberline.fingerprint.Fingerprinter.take", no_route)
+    monkeypatch.setattr("emberline.model.spec.fingerprint.Fingerprinter.take", no_route)
     deployment.gate.set()
     deployment.restart()
     deployment.run()

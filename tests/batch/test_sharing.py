@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from batch.batches import Batches
-from batch.depot import Depot
-from batch.messages import parse_message
+from batch.api.batches import Batches
+from batch.storage import Depot
+from batch.storage.messages import parse_message
 from batch.worker import off_loop
 from batch.worker.polling import poll
 from batch.worker.worker import Worker

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from batch.batches import Batches, new_order
-from batch.commands.watching import summary
-from batch.depot import DAY
-from batch.files import Files
-from batch.formats.prompts import Recipe
-from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES
+from batch.api.batches import Batches, new_order
+from batch.api.inputs import find_source
+from batch.client.progress import summary
 from batch.pipeline.advance import launch
 from batch.pipeline.sweep import sweep
-from batch.sources import find_source
+from batch.storage import DAY
+from batch.storage.files import Files
+from batch.tables.requests import Recipe
+from batch.tables.rows import MAX_DEPTH, MAX_LINE_BYTES
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from emberline.protocol.files import FileCreate
@@ -227,7 +227,7 @@ def nested(depth):
     ],
 )
 def test_limits_hold_just_under_and_just_over(depot, monkeypatch, lines, code):
-    monkeypatch.setattr("batch.pipeline.checks.MAX_LINES", 50)
+    monkeypatch.setattr("batch.pipeline.validation.MAX_LINES", 50)
     batch = submit(depot, lines())
     drain(depot)
     batch = status(depot, batch)
@@ -235,7 +235,7 @@ def test_limits_hold_just_under_and_just_over(depot, monkeypatch, lines, code):
 
 
 def test_too_large_a_file_is_not_kept(depot, monkeypatch):
-    monkeypatch.setattr("batch.files.MAX_FILE_BYTES", 100)
+    monkeypatch.setattr("batch.storage.files.MAX_FILE_BYTES", 100)
     with pytest.raises(InvalidRequest, match="limit of 100 bytes"):
         submit(depot, numbered(2))
     assert not list(depot.store.keys("contents/"))

@@ -7,8 +7,8 @@ import pytest
 
 from emberline.backends import Backend
 from emberline.protocol.chat_reply import ChatReply
+from emberline.protocol.deltas import Delta, Usage
 from emberline.protocol.errors import InvalidRequest, Unavailable
-from emberline.protocol.events import Delta, Usage
 from tests.console.actions import KEY, give_key
 from tests.support.serving import serving, settings_for
 

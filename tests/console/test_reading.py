@@ -7,9 +7,9 @@ import random
 
 import pytest
 
-from batch.formats.prompts import REQUEST_FIELDS, Recipe, read_requests
 from batch.formats.template import Template
-from batch.formats.writing import write_table
+from batch.tables.requests import REQUEST_FIELDS, Recipe, read_requests
+from batch.tables.writers import write_table
 
 pytestmark = pytest.mark.slow
 

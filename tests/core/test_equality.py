@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from emberline.engine.loaded import LoadedModel
-from emberline.model import native
+from emberline.model import cpu
 from emberline.model.loading import load_model
-from emberline.model.pretrained.hooked import PACKED_TYPES
-from emberline.protocol.events import Priority
+from emberline.model.transformers.hooked import PACKED_TYPES
+from emberline.protocol.deltas import Priority
 from emberline.settings import Settings
 from tests.support.models import VOCABULARY, Driver, save_tiny, stock_greedy
 from tests.support.processes import SMOL
@@ -125,7 +125,7 @@ def case(request, tmp_path_factory):
     )
     with pytest.MonkeyPatch.context() as patch:
         if way == "uncompiled":
-            patch.setattr(native, "_load", lambda: None)
+            patch.setattr(cpu, "_load", lambda: None)
         model = load_model(Settings(model=source, device="cpu", kv_cache_mb=128, tuned=way != "untuned"))
     path = "StockRunner" if name in STOCK else "HookedNetwork"
     if name in LEAN and way != "untuned":
@@ -189,7 +189,7 @@ def test_after_preemption(case):
 
 
 def test_a_scored_prompt_with_choices_that_share_it(case, monkeypatch):
-    monkeypatch.setattr("emberline.model.pretrained.stock._SCORED_AT_ONCE", 20)
+    monkeypatch.setattr("emberline.model.transformers.stock._SCORED_AT_ONCE", 20)
     driver = case.driver(step_tokens=19)
     driver.finish(driver.add(case.prompt, 1))  # a cached prefix must not skip any score
     first, second = (driver.add(case.prompt, REPLY, choice, choices=2) for choice in range(2))

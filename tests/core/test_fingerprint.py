@@ -8,7 +8,7 @@ import sys
 import httpx2
 import pytest
 
-from emberline.fingerprint import Fingerprinter
+from emberline.model.spec.fingerprint import Fingerprinter
 from tests.support.http_server import Handler, http_server
 from tests.support.scripted import EchoBackend
 from tests.support.serving import serving, settings_for
@@ -61,7 +61,7 @@ def test_a_hub_model_is_known_by_its_commit_or_else_the_cached_one_without_torch
         path.write_text(text)
     program = """
 import sys
-from emberline.fingerprint import Fingerprinter, Settings
+from emberline.model.spec.fingerprint import Fingerprinter, Settings
 for _ in range(3):
     print(Fingerprinter(Settings(model="acme/m")).take().parts["model_files"])
 assert not {"torch", "transformers"} & sys.modules.keys()

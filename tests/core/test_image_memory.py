@@ -12,8 +12,8 @@ from PIL import ExifTags, Image
 from transformers import AutoModelForImageTextToText
 
 from emberline.model.loading import load_model
-from emberline.model.pretrained import vision
-from emberline.model.pretrained.images import read_images
+from emberline.model.transformers import vision
+from emberline.model.transformers.images import read_images
 from emberline.protocol.errors import InvalidRequest
 from emberline.settings import Settings
 from tests.core.test_vision import IMAGE, WRAPPERS, data_url, picture

@@ -17,14 +17,14 @@ from hypothesis import strategies as st
 from emberline.engine.runner import Chunk
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Sampling, Sequence
-from emberline.model import native
+from emberline.model import cpu
+from emberline.model.cpu import as_array
+from emberline.model.cpu.runner import NativePool
 from emberline.model.loading import load_model
-from emberline.model.native import as_array
-from emberline.model.native.pool import NativePool
 from emberline.model.pools import KvShape, Rules
 from emberline.model.pools.plain import PlainPool
-from emberline.model.step import Step
-from emberline.protocol.events import Priority
+from emberline.model.torch.step import Step
+from emberline.protocol.deltas import Priority
 from emberline.settings import Settings
 from tests.support.models import Driver, save_tiny
 from tests.support.processes import ROOT, SMOL
@@ -33,21 +33,21 @@ CPU = torch.device("cpu")
 
 
 def compile_kernels(compiler, target, *flags):
-    source = ROOT / "emberline/model/native/module.c"
+    source = ROOT / "emberline/model/cpu/module.c"
     options = ["-shared", "-fPIC", "-O2", "-fopenmp", "-ffp-contract=off", "-Wall", "-Werror", "-Wno-psabi"]
     subprocess.run([compiler, source, "-o", target, "-DBUILD=other", *options, *flags], check=True)
 
 
-@pytest.fixture(scope="module", params=[*native.builds(), pytest.param("16 lanes", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=[*cpu.builds(), pytest.param("16 lanes", marks=pytest.mark.slow)])
 def kernels(request, tmp_path_factory):
     if request.param == "16 lanes":  # AVX-512's tiles, on any CPU
         target = tmp_path_factory.mktemp("build") / "_other.so"
         compile_kernels("cc", target, "-DLANES=16", f"-I{sysconfig.get_path('include')}")
         module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("_other", target))
     else:
-        module = importlib.import_module(f"emberline.model.native._{request.param}")
+        module = importlib.import_module(f"emberline.model.cpu._{request.param}")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(native, "_load", lambda: module)
+        patch.setattr(cpu, "_load", lambda: module)
         yield module
 
 
@@ -113,8 +113,8 @@ def test_the_decoder_equals_the_one_in_torch_on_odd_sizes(kernels, tmp_path, mon
     sizes = {"hidden_size": 42, "intermediate_size": 37, "head_dim": 6, "stored_as": torch.bfloat16}
     settings = Settings(model=save_tiny(tmp_path, "qwen3", **sizes))
     replies = []
-    for load in (native._load, lambda: None):
-        monkeypatch.setattr(native, "_load", load)
+    for load in (cpu._load, lambda: None):
+        monkeypatch.setattr(cpu, "_load", load)
         driver = Driver((model := load_model(settings)).runner, model.limits)
         replies.append(driver.finish(driver.add(list(range(3, 40)), 8)))
     assert replies[0] == (replies[1][0], pytest.approx(replies[1][1], abs=1e-4))

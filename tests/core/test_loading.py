@@ -8,12 +8,13 @@ import psutil
 import pytest
 import torch
 
-from emberline.model import fitting, hardware, native
+from emberline.model import cpu
 from emberline.model.lean import load_lean, streaming
-from emberline.model.lean.config import LeanConfig
-from emberline.model.lean.weights import Checkpoint, joined
 from emberline.model.loading import load_model
 from emberline.model.pools import KvShape
+from emberline.model.spec.config import LeanConfig
+from emberline.model.torch import hardware, memory_budget
+from emberline.model.torch.weights import Checkpoint, joined
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 from tests.support.models import Driver, save_tiny
@@ -148,8 +149,8 @@ print([name for name in ("transformers.modeling_utils", "torch._dynamo", "triton
 
 
 def test_without_the_kernels_it_says_so_and_uses_torch(folder, monkeypatch, caplog):
-    monkeypatch.setattr(native, "builds", lambda: ["missing"])
-    monkeypatch.setattr(native, "_load", native._load.__wrapped__)
+    monkeypatch.setattr(cpu, "builds", lambda: ["missing"])
+    monkeypatch.setattr(cpu, "_load", cpu._load.__wrapped__)
     assert type(load_model(Settings(model=folder)).runner.network).__name__ == "LeanDecoder"
     assert "C compiler" in caplog.text
 
@@ -178,12 +179,12 @@ def test_streamed_weights_are_the_stored_ones_and_join_without_a_copy(tmp_path, 
 )
 def test_a_gpus_pool_leaves_room_for_a_step(monkeypatch, free, least, most):
     monkeypatch.setattr(hardware, "free_bytes", lambda device: free * MIB)
-    model = KvShape(36, 8, 128), fitting.Widths(4096, 12288, 151936), 40960
-    limits, _ = fitting.fit_pool(*model, Settings(), torch.device("cuda"), torch.bfloat16)
+    model = KvShape(36, 8, 128), memory_budget.Widths(4096, 12288, 151936), 40960
+    limits, _ = memory_budget.fit_pool(*model, Settings(), torch.device("cuda"), torch.bfloat16)
     assert least <= limits.tokens * model[0].numbers_per_token * 2 / MIB <= most
     assert limits.max_running == 256
     assert (
-        fitting.fit_pool(*model, Settings(max_running=64), torch.device("cuda"), torch.bfloat16)[
+        memory_budget.fit_pool(*model, Settings(max_running=64), torch.device("cuda"), torch.bfloat16)[
             0
         ].max_running
         == 64

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emberline.protocol.events import Delta
+from emberline.protocol.deltas import Delta
 from emberline.protocol.structure import Function
-from emberline.text.dialects import HERMES, LLAMA, MISTRAL
-from emberline.text.markup import Markup, MarkupReader
+from emberline.text.reply_parser import Markup, MarkupReader
 from emberline.text.templated import TemplateReader
+from emberline.text.tool_formats import HERMES, LLAMA, MISTRAL
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 FUNCTIONS = [Function(name="weather", parameters=PARAMETERS), Function(name="time")]

@@ -7,10 +7,10 @@ from transformers import TopPLogitsWarper
 
 from emberline.engine.sequence import Sampling, Sequence
 from emberline.model.loading import load_model
-from emberline.model.sampling import sample
 from emberline.model.sampling.filters import drop_unlikely
 from emberline.model.sampling.penalties import penalize
-from emberline.protocol.events import Priority
+from emberline.model.torch.sampling import sample
+from emberline.protocol.deltas import Priority
 from emberline.settings import Settings
 from tests.support.models import Driver, save_tiny
 
@@ -125,5 +125,5 @@ def test_only_the_last_read_needs_numbers_from_the_device(monkeypatch):
     logits = torch.empty(150, 5000, device="meta")
     with pytest.raises(NotImplementedError, match="meta tensor"):
         sample(logits, demanding_sequences())
-    monkeypatch.setattr("emberline.model.sampling._read", lambda reports, ranks: torch.cat(reports))
+    monkeypatch.setattr("emberline.model.torch.sampling._read", lambda reports, ranks: torch.cat(reports))
     assert sample(logits, demanding_sequences()).shape == (150, 4, 2)

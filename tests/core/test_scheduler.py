@@ -13,8 +13,8 @@ from emberline.engine.loop import Engine, Token
 from emberline.engine.runner import OutOfMemory
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Draw, Sampling, Sequence
+from emberline.protocol.deltas import Priority
 from emberline.protocol.errors import ApiError
-from emberline.protocol.events import Priority
 
 LIVE, BATCH = Priority
 BLOCK = 4

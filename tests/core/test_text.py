@@ -5,8 +5,8 @@ from transformers import LlamaTokenizer
 
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
-from emberline.text.choice import ChoiceText
-from emberline.text.prompt import ChatFormat
+from emberline.text.chat_template import ChatFormat
+from emberline.text.output import ChoiceText
 from emberline.text.stops import StopFilter
 from emberline.text.vocabulary import Vocabulary
 from tests.support.scripted import smol_tokenizer

@@ -10,16 +10,16 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.utils import is_torchvision_available
 
-from emberline.backends.builtin import BuiltinBackend
+from emberline.backends.builtin.backend import BuiltinBackend
 from emberline.model.loading import load_model
-from emberline.model.pretrained import images
-from emberline.model.pretrained.hooked import PACKED_WRAPPERS
-from emberline.model.pretrained.vision import ImageReader
+from emberline.model.transformers import images
+from emberline.model.transformers.hooked import PACKED_WRAPPERS
+from emberline.model.transformers.vision import ImageReader
 from emberline.protocol.chat import ChatRequest
+from emberline.protocol.deltas import Priority
 from emberline.protocol.errors import InvalidRequest
-from emberline.protocol.events import Priority
 from emberline.settings import Settings
-from emberline.text.prompt import ChatFormat
+from emberline.text.chat_template import ChatFormat
 from emberline.text.vocabulary import Vocabulary
 from tests.support.models import TINY, Driver, save_tiny, stock_greedy
 from tests.support.scripted import smol_tokenizer

@@ -5,7 +5,7 @@ import json
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from batch.batches import Batches
+from batch.api.batches import Batches
 from tests.fuzz.budget import fuzz
 from tests.fuzz.values import altered
 from tests.support.memory import drain, memory_depot

@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batch.formats.jsonl import dump_line, read_jsonl
-from batch.formats.prompts import Recipe, read_requests
-from batch.formats.rows import Fault
-from batch.pipeline.checks import check_lines
+from batch.pipeline.validation import check_lines
+from batch.tables.jsonl import dump_line, read_jsonl
+from batch.tables.requests import Recipe, read_requests
+from batch.tables.rows import Fault
 from emberline.protocol.models import ModelNames
 from tests.batch.formats.expanding import zipped
 from tests.batch.formats.samples import RECORDS, TABLE, as_csv, as_jsonl, as_parquet, opener, workbook

@@ -7,7 +7,7 @@ import httpx2
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batch.batches import Batches
+from batch.api.batches import Batches
 from batch.worker.worker import Worker
 from emberline.backends.relay import RelayBackend
 from emberline.protocol.errors import ApiError

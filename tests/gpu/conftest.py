@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.gpu_models import numbered_tokenizer
-from emberline.model.gpu import graphs
-from emberline.model.hardware import choose_dtype
+from emberline.model.torch.gpu import graphs
+from emberline.model.torch.hardware import choose_dtype
 from tests.support.models import VOCABULARY
 
 

@@ -1,6 +1,6 @@
 from emberline.engine.runner import Chunk
 from emberline.engine.sequence import Sampling, Sequence
-from emberline.model.step import Step
+from emberline.model.torch.step import Step
 
 
 def step_of(spans, tables):

@@ -17,7 +17,7 @@ T4, L4 = (7, 5), (8, 9)
 
 
 def compare(device, steps, heads, rules, dtype, card=None):
-    from emberline.model.gpu.pool import Card, TritonPool
+    from emberline.model.torch.gpu.kv_pool import Card, TritonPool
 
     (kv_heads, group, size), lengths = heads, [end for _, end in steps[-1]]
     tables = scattered_tables(lengths, random.Random(0))

@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.gpu_models import LARGE, save_random
 from emberline.engine.scheduler import Limits
-from emberline.model.lean.config import LeanConfig
-from emberline.model.lean.weights import Checkpoint
+from emberline.model.spec.config import LeanConfig
+from emberline.model.torch.weights import Checkpoint
 from tests.gpu.steps import scattered_tables, step_of
 
 triton = pytest.importorskip("triton")
@@ -36,7 +36,7 @@ def compiled(request, monkeypatch, tmp_path):
     """Triton is told that the card is there, and compiles at each launch without running anything."""
     from triton.backends.compiler import GPUTarget
 
-    from emberline.model.gpu.pool import Card
+    from emberline.model.torch.gpu.kv_pool import Card
 
     assert not os.environ.get("TRITON_INTERPRET"), "the interpreter compiles nothing"
     (architecture, processors, shared), kernels = CARDS[request.param], {}
@@ -70,8 +70,8 @@ def steps():
 
 @pytest.mark.parametrize("compiled", cards(quick=["L4"]), indirect=True)
 def test_a_model_needs_seven_compiles_whatever_its_steps(compiled, tmp_path):
-    from emberline.model.gpu.decoder import FusedDecoder
-    from emberline.model.gpu.pool import TritonPool
+    from emberline.model.torch.gpu.decoder import FusedDecoder
+    from emberline.model.torch.gpu.kv_pool import TritonPool
 
     cpu = torch.device("cpu")
     save_random(tmp_path, ONE_LAYER, cpu)
@@ -80,7 +80,7 @@ def test_a_model_needs_seven_compiles_whatever_its_steps(compiled, tmp_path):
     pool = TritonPool(config.kv_shape, Limits(1, 1, 1), cpu, compiled.dtype)
     with pytest.MonkeyPatch.context() as patch:  # nothing has run, so there is nothing to multiply
         patch.setattr(
-            "emberline.model.gpu.decoder.linear",
+            "emberline.model.torch.gpu.decoder.linear",
             lambda rows, weight, *_: rows.new_empty(len(rows), len(weight)),
         )
         for step in steps():
@@ -96,8 +96,8 @@ def test_a_model_needs_seven_compiles_whatever_its_steps(compiled, tmp_path):
     [(7, 64, False), (1, 80, False), (2, 256, False), (32, 128, False), (3, 8, True), (2, 256, True)],
 )
 def test_attention_fits_shared_memory_for_other_heads(compiled, group, size, wide):
-    from emberline.model.gpu.pool import TritonPool
     from emberline.model.pools import KvShape, Rules
+    from emberline.model.torch.gpu.kv_pool import TritonPool
 
     dtype = torch.float32 if wide else compiled.dtype
     pool = TritonPool(KvShape(1, 2, size), Limits(1, 1, 1), torch.device("cpu"), dtype)

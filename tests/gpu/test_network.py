@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from benchmarks.gpu_models import SMALL, save_random
-from emberline.model import gpu
-from emberline.model.gpu import graphs
 from emberline.model.loading import load_model
+from emberline.model.torch import gpu
+from emberline.model.torch.gpu import graphs
 from emberline.settings import Settings
 from tests.core.test_sampler import demanding_sequences
 from tests.gpu.steps import scattered_tables, step_of
@@ -72,7 +72,7 @@ def test_float16_passes_the_check(load):
     ],
 )
 def test_kernels_that_disagree_or_raise_give_way_to_plain_torch(load, plain, monkeypatch, caplog, fault):
-    from emberline.model.gpu.pool import TritonPool
+    from emberline.model.torch.gpu.kv_pool import TritonPool
 
     read = TritonPool._read
     monkeypatch.setattr(TritonPool, "_read", lambda *arguments: fault(read(*arguments)))
@@ -90,7 +90,7 @@ def test_a_graph_that_ignores_its_step_is_not_used(load, monkeypatch, caplog):
 
 
 def test_a_model_that_waits_for_the_device_runs_eagerly(load, plain, monkeypatch, caplog):
-    from emberline.model.gpu import decoder
+    from emberline.model.torch.gpu import decoder
 
     gate = decoder._gate
     monkeypatch.setattr(decoder, "_gate", lambda both: gate(both) + 0 * both[0, 0].item())

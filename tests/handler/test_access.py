@@ -7,12 +7,12 @@ import httpx2
 import openai
 import pytest
 
-from batch.depot import Depot
+from batch.storage import Depot
 from emberline.flags import load_settings
 from emberline.protocol.errors import SetupError
 from emberline.service import Service
-from handler.app import create_app
-from handler.auth import check_listening, with_secret_key
+from handler.http.app import create_app
+from handler.http.auth import check_listening, with_secret_key
 from tests.support.processes import emberline
 from tests.support.scripted import EchoBackend
 from tests.support.serving import client_for, serving, settings_for

@@ -13,7 +13,7 @@ import httpx2
 import psutil
 import pytest
 
-from emberline.protocol.events import Priority
+from emberline.protocol.deltas import Priority
 from tests.support.processes import ROOT, SMOL, eventually
 from tests.support.scripted import ScriptedRunner, scripted_backend, smol_tokenizer
 from tests.support.serving import client_for, error_of, serving, settings_for, user
@@ -66,7 +66,7 @@ def content(response):
 
 def trial_processes(parent=None):
     children = psutil.Process(parent).children()
-    return [each for each in children if is_alive(each) and "emberline.text.compiling" in each.cmdline()]
+    return [each for each in children if is_alive(each) and "emberline.text.grammar_child" in each.cmdline()]
 
 
 def is_alive(process):
@@ -112,11 +112,13 @@ def test_as_a_batch_line_such_a_schema_is_a_400_row(url, ask):
 
 
 def test_while_every_trial_hangs_plain_requests_and_known_grammars_are_served(ask, monkeypatch):
-    from emberline.text import trials
+    from emberline.text import grammar_sandbox
 
     known, may_go_on, begun = {"json": untried({"type": "object"})}, threading.Event(), []
     ask(structured_outputs=known)
-    monkeypatch.setattr(trials, "_try", lambda line: begun.append(line) or (may_go_on.wait() and "no"))
+    monkeypatch.setattr(
+        grammar_sandbox, "_try", lambda line: begun.append(line) or (may_go_on.wait() and "no")
+    )
     with ThreadPoolExecutor(12) as pool:
         try:
             held = [pool.submit(ask, structured_outputs={"json": untried({})}) for _ in range(12)]
@@ -128,16 +130,20 @@ def test_while_every_trial_hangs_plain_requests_and_known_grammars_are_served(as
 
 
 def test_a_live_calls_new_grammar_does_not_wait_for_those_of_a_batch(monkeypatch):
-    from emberline.text import trials
+    from emberline.text import grammar_sandbox
 
     may_go_on = threading.Event()
-    monkeypatch.setattr(trials, "_try", lambda line: "" if b"live" in line else may_go_on.wait() and "no")
+    monkeypatch.setattr(
+        grammar_sandbox, "_try", lambda line: "" if b"live" in line else may_go_on.wait() and "no"
+    )
 
     async def try_behind_a_batch():
-        lines = asyncio.gather(*(trials.find_fault([f"line {n}"], Priority.BATCH) for n in range(12)))
+        lines = asyncio.gather(
+            *(grammar_sandbox.find_fault([f"line {n}"], Priority.BATCH) for n in range(12))
+        )
         try:
             await asyncio.sleep(0)
-            verdict = await asyncio.wait_for(trials.find_fault(["live"], Priority.LIVE), 60)
+            verdict = await asyncio.wait_for(grammar_sandbox.find_fault(["live"], Priority.LIVE), 60)
         finally:
             may_go_on.set()
         return verdict, set(await lines)
@@ -175,7 +181,7 @@ def test_a_trial_process_that_was_killed_is_replaced(ask):
 
 def test_a_trial_process_ends_with_its_parent():
     program = (
-        "import asyncio; from emberline.text.trials import Priority, find_fault;"
+        "import asyncio; from emberline.text.grammar_sandbox import Priority, find_fault;"
         "print(asyncio.run(find_fault(['start: /a/'], Priority.LIVE)), flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -11,7 +11,7 @@ import httpx2
 import jsonschema
 import pytest
 
-from emberline.backends.builtin import BuiltinBackend
+from emberline.backends.builtin.backend import BuiltinBackend
 from emberline.model.loading import load_model
 from tests.support.processes import SMOL, eventually
 from tests.support.scripted import one_token, smol_tokenizer

@@ -113,7 +113,7 @@ def test_a_change_of_code_changes_only_the_last_layer(engine, context, images):
     if not engine.keeps_layers:
         pytest.skip("buildah has no overlay file system here")
     before = engine.layers(images["cpu"])
-    with (context / "handler/app.py").open("a") as source:
+    with (context / "handler/http/app.py").open("a") as source:
         source.write("# changed\n")
     after = engine.layers(engine.build(context, "cpu", MODEL=SMOL))
     assert after[:-1] == before[:-1]

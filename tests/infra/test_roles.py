@@ -12,11 +12,11 @@ import pytest
 from botocore import xform_name
 from botocore.exceptions import ClientError
 
-from batch.depot import DAY
-from emberline import checkpoints
+from batch.storage import DAY
 from emberline.flags import load_settings
+from emberline.model.spec import files
 from emberline.protocol.errors import Unavailable
-from handler.function import Function
+from handler.aws_lambda.events import Function
 from tests.infra.cloud import IMAGE
 from tests.support.aws import Aws
 from tests.support.batches import jsonl, line, numbered, rows, start, submit
@@ -85,7 +85,7 @@ class Deployed:
         ]
         with self.recording():
             if not settings.gpu_function:
-                checkpoints.locate(settings)
+                files.locate(settings)
                 self.function.worker.service.backend = EchoBackend()
 
     @contextmanager
@@ -181,7 +181,7 @@ def test_the_roles_allow_every_call_and_little_else(
     cloud, aws, small_model, templates, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    checkpoints.bake(load_settings(model=str(small_model)), model := f"s3://{aws.bucket}/small")
+    files.bake(load_settings(model=str(small_model)), model := f"s3://{aws.bucket}/small")
     flags = ["--model", model, "--image", IMAGE, "--input-prefixes", f"s3://{aws.bucket}/data"]
     if "gpu" in templates:
         flags += ["--shape", "gpu", "--front-image", IMAGE, "--wake-seconds", 0]

@@ -11,18 +11,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batch.files import MAX_FILE_BYTES
-from batch.formats.rows import MAX_DEPTH
-from emberline.backends.answers.admission import CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS, WaitingLine
+from batch.storage.files import MAX_FILE_BYTES
+from batch.tables.rows import MAX_DEPTH
+from emberline.backends.admission import CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS, WaitingLine
 from emberline.protocol.chat import MAX_MESSAGES, ChatRequest
 from emberline.protocol.chat_reply import ChatReply
+from emberline.protocol.deltas import Priority
 from emberline.protocol.errors import InvalidRequest, Overloaded
-from emberline.protocol.events import Priority
 from emberline.protocol.generation import MAX_CHOICES, MAX_STOP_CHARACTERS, MAX_STOPS
 from emberline.protocol.request import MAX_INPUTS
 from emberline.protocol.structure import MAX_SCHEMA_CHARACTERS, MAX_TOOLS
-from handler import bodies
-from handler.bodies import MAX_FORM_BYTES, MAX_VALUES
+from handler.http import body_limits
+from handler.http.body_limits import MAX_FORM_BYTES, MAX_VALUES
 from tests.operations.conftest import SEATS
 from tests.operations.running import CHAT, raw_chat, request_head, stand_in_server
 from tests.operations.stand_in import CONTEXT
@@ -164,7 +164,7 @@ def test_a_file_may_be_larger_than_any_other_body(server, size):
 
 
 def test_a_file_that_states_no_length_is_cut_off_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_FORM_BYTES", 2 * MB)
+    monkeypatch.setattr(body_limits, "MAX_FORM_BYTES", 2 * MB)
     with serving(settings_for(store=str(tmp_path)), EchoBackend()) as url:
         response = httpx2.post(f"{url}/v1/files", content=form(8 * MB), headers=FORM)
         assert error_of(response, 413)["code"] == "request_too_large"
@@ -217,9 +217,9 @@ def test_nothing_inside_a_string_counts_as_depth(texts, as_ascii):
     value = "[" * 99
     for level, text in enumerate(texts):
         value = [text, value] if level % 2 else {text: value}
-    bodies._check_json(json.dumps(value, ensure_ascii=as_ascii).encode())
+    body_limits._check_json(json.dumps(value, ensure_ascii=as_ascii).encode())
     with pytest.raises(InvalidRequest, match="nested"):
-        bodies._check_json(json.dumps([value], ensure_ascii=as_ascii).encode())
+        body_limits._check_json(json.dumps([value], ensure_ascii=as_ascii).encode())
 
 
 @pytest.mark.parametrize(("n", "accepted"), [(1, SEATS), (4, 2)])

@@ -66,7 +66,7 @@ def test_the_manual_names_every_metric(server):
 
 
 def test_serving_imports_no_exporter_until_it_is_scraped():
-    code = "import sys, handler.cli, handler.server; sys.exit('prometheus_client' in sys.modules)"
+    code = "import sys, handler.cli, handler.http.server; sys.exit('prometheus_client' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batch.formats.jsonl import dump_line
-from batch.formats.rows import MAX_DEPTH, Fault, Row
-from emberline.text.choice import ChoiceText
+from batch.tables.jsonl import dump_line
+from batch.tables.rows import MAX_DEPTH, Fault, Row
+from emberline.text.output import ChoiceText
 from emberline.text.vocabulary import Vocabulary
 from tests.batch.formats.samples import as_parquet, as_xlsx, read
 from tests.core.test_text import sentencepiece

@@ -8,10 +8,10 @@ import socket
 import boto3
 import pytest
 
-from emberline.backends.builtin import BuiltinBackend
+from emberline.backends.builtin.backend import BuiltinBackend
 from emberline.protocol.errors import SetupError
+from handler.aws_lambda.events import Function
 from handler.doctor import examine
-from handler.function import Function
 from tests.operations.running import json_lines
 from tests.support.http_server import Handler, http_server
 from tests.support.processes import SMOL, emberline, serve_process, variables

@@ -114,7 +114,7 @@ def build_wheel(repository, home, *options):
         assert {name.split("/")[0] for name in archive.namelist() if ".dist-info/" not in name} == set(
             PACKAGES
         )
-        assert "emberline/model/native/_portable.abi3.so" in archive.namelist()
+        assert "emberline/model/cpu/_portable.abi3.so" in archive.namelist()
     return wheel
 
 

@@ -5,11 +5,11 @@ import io
 import itertools
 from dataclasses import dataclass
 
-from batch.batches import Batches
-from batch.depot import Depot
-from batch.files import Files
+from batch.api.batches import Batches
 from batch.queue import Delivery
-from batch.store import Missing, Stat
+from batch.storage import Depot
+from batch.storage.files import Files
+from batch.storage.store import Missing, Stat
 from batch.worker.worker import Worker
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.files import FileCreate

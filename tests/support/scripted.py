@@ -4,12 +4,12 @@ import asyncio
 import functools
 
 from emberline.backends import Backend
-from emberline.backends.builtin import BuiltinBackend
+from emberline.backends.builtin.backend import BuiltinBackend
 from emberline.engine.loaded import LoadedModel
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Draw
 from emberline.protocol.chat_reply import ChatReply
-from emberline.protocol.events import Delta, Usage
+from emberline.protocol.deltas import Delta, Usage
 from tests.support.processes import SMOL
 
 END = 2  # SmolLM2's <|im_end|>

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import openai
 
-from batch.depot import Depot
+from batch.storage import Depot
 from emberline.service import Service
 from emberline.settings import Settings
-from handler.server import Server, listen
+from handler.http.server import Server, listen
 from tests.support.processes import SMOL, eventually
 
 

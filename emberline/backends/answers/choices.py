@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from emberline.backends.answers.prompts import Prompt
+from emberline.backends.builtin.prompts import Prompt
 from emberline.engine.loop import Token
 from emberline.engine.sequence import Draw, Sequence
-from emberline.protocol.events import Delta, Scored
+from emberline.protocol.deltas import Delta, Scored
 from emberline.protocol.generation import GenerationRequest
-from emberline.text.choice import ChoiceText
+from emberline.text.output import ChoiceText
 from emberline.text.vocabulary import Vocabulary
 
 _LOWEST_LOGPROB = -9999.0

@@ -4,10 +4,10 @@ import threading
 
 from emberline.engine.loaded import LoadedModel
 from emberline.protocol.chat import ChatRequest
-from emberline.protocol.events import Priority
+from emberline.protocol.deltas import Priority
 from emberline.protocol.generation import GenerationRequest
 from emberline.text.grammar import Grammars, Guide, StrictCalls, unenforceable, write_arguments, write_grammar
-from emberline.text.trials import find_fault, on_deep_stack
+from emberline.text.grammar_sandbox import find_fault, on_deep_stack
 from emberline.text.vocabulary import Vocabulary
 
 

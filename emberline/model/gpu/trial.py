@@ -7,8 +7,8 @@ import torch
 from emberline.engine.runner import Chunk
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Sampling, Sequence
-from emberline.model.packed import Network
-from emberline.model.step import Step
+from emberline.model.torch.runner import Network
+from emberline.model.torch.step import Step
 
 _LENGTHS = (70, 21, 4)  # three, so that a graph pads; the first spans several tiles and blocks
 _TOKEN_IDS = 97  # any vocabulary has these

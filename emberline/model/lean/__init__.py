@@ -11,15 +11,16 @@ import torch
 from transformers import TokenizersBackend
 
 from emberline.engine.loaded import LoadedModel
-from emberline.model import defaults, fitting, gpu, hardware, hub, native
-from emberline.model.lean.config import Declined, LeanConfig
-from emberline.model.lean.decoder import LeanDecoder
-from emberline.model.lean.weights import Checkpoint, Weights
+from emberline.model import cpu, defaults, hub
+from emberline.model.cpu.runner import NativePool
 from emberline.model.native.decoder import NativeDecoder
-from emberline.model.native.pool import NativePool
-from emberline.model.packed import Network, PackedRunner
 from emberline.model.pools import Pool
 from emberline.model.pools.choosing import new_pool
+from emberline.model.spec.config import Declined, LeanConfig
+from emberline.model.torch import gpu, hardware, memory_budget
+from emberline.model.torch.decoder import LeanDecoder
+from emberline.model.torch.runner import Network, PackedRunner
+from emberline.model.torch.weights import Checkpoint, Weights
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,11 +39,11 @@ def load_lean(source: str | Path, settings: Settings, device: torch.device) -> L
         return None
     dtype = hardware.choose_dtype(settings.dtype, device)
     on_gpu = gpu.serves(settings, device)
-    in_place = not on_gpu and native.serves(settings, device, dtype)
-    fitting.check_weights_fit(checkpoint.bytes_in(None if in_place else dtype), settings, device)
+    in_place = not on_gpu and cpu.serves(settings, device, dtype)
+    memory_budget.check_weights_fit(checkpoint.bytes_in(None if in_place else dtype), settings, device)
     weights = checkpoint.mapped() if in_place else checkpoint.copied(device, dtype)
-    widths = fitting.Widths(config.hidden_size, config.intermediate_size, config.vocab_size)
-    limits, context_length = fitting.fit_pool(
+    widths = memory_budget.Widths(config.hidden_size, config.intermediate_size, config.vocab_size)
+    limits, context_length = memory_budget.fit_pool(
         config.kv_shape, widths, config.max_position_embeddings, settings, device, dtype
     )
     network: Network
@@ -69,7 +70,7 @@ def load_lean(source: str | Path, settings: Settings, device: torch.device) -> L
 
 
 def _fused(config: LeanConfig, weights: Weights, pool: Pool) -> LeanDecoder:
-    from emberline.model.gpu.decoder import FusedDecoder  # imports Triton
+    from emberline.model.torch.gpu.decoder import FusedDecoder  # imports Triton
 
     return FusedDecoder(config, weights, pool)
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from emberline.model.native import as_array, kernels
-from emberline.model.native.pool import NativePool
-from emberline.model.step import Step
+from emberline.model.cpu import as_array, kernels
+from emberline.model.cpu.runner import NativePool
+from emberline.model.torch.step import Step
 
 if TYPE_CHECKING:
-    from emberline.model.lean.config import LeanConfig
-    from emberline.model.lean.weights import Weights
+    from emberline.model.spec.config import LeanConfig
+    from emberline.model.torch.weights import Weights
 
 
 class NativeDecoder:

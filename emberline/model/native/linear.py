@@ -2,7 +2,7 @@
 
 import torch
 
-from emberline.model.native import as_array, kernels
+from emberline.model.cpu import as_array, kernels
 
 
 class NativeLinear(torch.nn.Linear):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from emberline.model.step import Step
+from emberline.model.torch.step import Step
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from emberline.engine.scheduler import Limits
 from emberline.model.pools import Attend, KvShape, Rules
-from emberline.model.pools.layout import Layout
-from emberline.model.step import Step
+from emberline.model.torch.kv_pool import Layout
+from emberline.model.torch.step import Step
 
 
 class PlainPool:

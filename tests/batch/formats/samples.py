@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xlsxwriter
 
-from batch.formats.reading import read_rows
-from batch.formats.rows import Row
+from batch.tables.readers import read_rows
+from batch.tables.rows import Row
 
 TABLE = [
     ["id", "text", "day"],

@@ -11,11 +11,11 @@ import zipfile
 import pyarrow as pa
 import pytest
 
-from batch.commands import staging
-from batch.formats import allowance, parquet
-from batch.formats.prompts import Recipe
-from batch.formats.reading import read_rows
-from batch.formats.rows import Row
+from batch.client import staging
+from batch.formats import allowance
+from batch.tables.readers import parquet, read_rows
+from batch.tables.requests import Recipe
+from batch.tables.rows import Row
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.models import ModelNames
 from tests.batch.formats.expanding import (
@@ -42,8 +42,8 @@ resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 resource.setrlimit(resource.RLIMIT_FSIZE, (300 * 2**20, 300 * 2**20))
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
 
-from batch.commands.staging import stage
-from batch.formats.prompts import Recipe
+from batch.client.staging import stage
+from batch.tables.requests import Recipe
 from emberline.protocol.errors import InvalidRequest
 from tests.support.memory import drain, memory_depot
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batch.formats.jsonl import dump_line, read_jsonl
-from batch.formats.rows import MAX_DEPTH, MAX_LINE_BYTES, Row
+from batch.tables.jsonl import dump_line, read_jsonl
+from batch.tables.rows import MAX_DEPTH, MAX_LINE_BYTES, Row
 
 
 def read(data):

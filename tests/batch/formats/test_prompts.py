@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from batch.formats.prompts import Recipe, read_requests
-from batch.formats.rows import Fault, Row
+from batch.tables.requests import Recipe, read_requests
+from batch.tables.rows import Fault, Row
 from tests.batch.formats.samples import RECORDS, TABLE, as_csv, as_jsonl, as_parquet, as_xlsx, opener
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batch.formats.reading import read_rows
-from batch.formats.rows import MAX_LINE_BYTES, Fault, Row
+from batch.tables.readers import read_rows
+from batch.tables.rows import MAX_LINE_BYTES, Fault, Row
 from tests.batch.formats.samples import RECORDS, as_csv, as_jsonl, as_parquet, as_xlsx, opener, outline, read
 
 TEXTS = {
@@ -174,6 +174,6 @@ def test_damage_never_raises_and_is_never_met_with_silence(name, position, remov
 
 
 def test_the_heavy_libraries_load_only_for_their_formats():
-    check = "import sys, batch.formats.prompts, batch.formats.writing; print(*sys.modules)"
+    check = "import sys, batch.tables.requests, batch.tables.writers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", check], text=True).split()
     assert not {"pyarrow", "openpyxl"} & set(loaded)

@@ -3,7 +3,7 @@ import csv
 import pyarrow.parquet as pq
 import pytest
 
-from batch.formats.writing import check_writable, write_table
+from batch.tables.writers import check_writable, write_table
 from tests.batch.formats.samples import RECORDS, TABLE, outline
 
 SUFFIXES = [".csv", ".tsv", ".jsonl", ".parquet"]

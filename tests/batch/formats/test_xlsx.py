@@ -5,8 +5,8 @@ import zipfile
 import openpyxl
 import pytest
 
-from batch.formats.number_formats import show_number
-from batch.formats.reading import read_rows
+from batch.tables.readers import read_rows
+from batch.tables.readers.xlsx_numbers import show_number
 from tests.batch.formats.samples import RECORDS, as_xlsx, outline, read, workbook
 
 

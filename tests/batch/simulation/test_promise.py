@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from batch.batches import Batches
-from batch.files import content_key
+from batch.api.batches import Batches
+from batch.storage.files import content_key
 from tests.batch.simulation.world import GUILTY, ODD_COUNTS, Schedule, World
 from tests.support.batches import parse_rows, reply_text
 from tests.support.memory import MemoryStore

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 
 import httpx2
 
-from batch.batches import Batches
-from batch.depot import DAY, Depot
-from batch.files import Files, content_key
+from batch.api.batches import Batches
+from batch.storage import DAY, Depot
+from batch.storage.files import Files, content_key
 from batch.worker import off_loop
 from batch.worker.polling import keep_sweeping, poll
 from batch.worker.worker import Worker
@@ -20,7 +20,7 @@ from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import ApiError, Conflict, Unavailable
 from emberline.protocol.files import FileCreate
 from emberline.service import Service
-from handler.function import Function
+from handler.aws_lambda.events import Function
 from tests.batch.simulation.loop import SimulatedLoop
 from tests.support.batches import CHAT, jsonl, line
 from tests.support.lambda_events import context

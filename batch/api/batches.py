@@ -1,0 +1,138 @@
+"""The Batch API."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from batch.api.idempotency import claim_call, claim_name
+from batch.api.inputs import Source, find_source
+from batch.pipeline.advance import launch
+from batch.pipeline.ledger import ORDERS, Ledger, Order
+from batch.pipeline.shard_log import ShardLog
+from batch.pipeline.status import current_status
+from batch.pipeline.tally import read_progress
+from batch.storage import DAY, Depot, ids
+from batch.storage.files import Files, content_key
+from batch.storage.messages import Advance
+from batch.storage.store import read_chunks
+from emberline.protocol.batches import Batch, BatchCreate
+from emberline.protocol.errors import Conflict, InvalidRequest, NotFound
+from emberline.service import ENDPOINTS
+
+
+def new_order(depot: Depot, input_file_id: str, source: Source, **details: Any) -> Order:
+    now = depot.now()
+    defaults = {"endpoint": "/v1/chat/completions", "expires_at": now + DAY}
+    return Order(
+        id=ids.new_id(ids.BATCH, depot.clock()),
+        created_at=now,
+        names=depot.settings.names,
+        input_file_id=input_file_id,
+        source=source,
+        **defaults | details,
+    )
+
+
+def check_endpoint(endpoint: str, param: str) -> None:
+    if endpoint not in ENDPOINTS:
+        message = f"Batches can call {', '.join(ENDPOINTS)}, and not {endpoint!r}."
+        raise InvalidRequest(message, param=param, code="invalid_url")
+
+
+class Batches:
+    """`key` is the caller's idempotency key, and `retries` the SDK's count of its own retries."""
+
+    def __init__(self, depot: Depot, *, expiring: bool = True) -> None:
+        self._depot = depot
+        self._lifetime = {} if expiring else {"expires_at": None}
+
+    def create(self, request: BatchCreate, key: str | None = None, retries: int | None = None) -> Batch:
+        arrived = self._depot.now()
+        check_endpoint(request.endpoint, "endpoint")
+        source = find_source(self._depot, request.input_file_id, "input_file_id")
+        order = new_order(
+            self._depot,
+            request.input_file_id,
+            source,
+            endpoint=request.endpoint,
+            metadata=request.metadata,
+            output_seconds=request.output_expires_after.seconds if request.output_expires_after else None,
+            fingerprint=ids.digest(request.model_dump_json(), source.etag),
+            **self._lifetime,
+        )
+        return self._start(order, key, retries, arrived)
+
+    def retry(self, batch_id: str, key: str | None = None, retries: int | None = None) -> Batch:
+        """A new batch of the lines that failed in an ended one."""
+        arrived = self._depot.now()
+        earlier, batch = self._order(batch_id), self.get(batch_id)
+        if not batch.error_file_id:
+            reason = "has no failed lines" if batch.has_ended else "has not ended yet"
+            raise Conflict(f"The batch {reason}.", code="nothing_to_retry")
+        if (served := self._depot.settings.names.id) != batch.model:
+            message = f"The batch ran on {batch.model}, so {served} cannot answer the rest of it."
+            raise Conflict(message, code="model_not_found")
+        Files(self._depot).get(batch.error_file_id, "error_file_id")
+        if not earlier.source.store(self._depot).stat(earlier.source.key):
+            raise NotFound("The batch's input is gone.", param="input_file_id", code="file_not_found")
+        order = new_order(
+            self._depot,
+            earlier.input_file_id,
+            earlier.source,
+            **earlier.model_dump(include={"endpoint", "recipe", "metadata", "output_seconds"}),
+            only_ids_in=batch.error_file_id,
+            fingerprint=ids.digest("retry", batch_id),
+            **self._lifetime,
+        )
+        return self._start(order, key, retries, arrived)
+
+    def get(self, batch_id: str) -> Batch:
+        return self._status(self._order(batch_id))
+
+    def listing(self, after: str | None = None) -> Iterator[Batch]:
+        store = self._depot.store
+        orders = (Order.find(store, key) for key in store.keys(ORDERS, ORDERS + after if after else ""))
+        return (self._status(order) for order in orders if order)
+
+    def cancel(self, batch_id: str) -> Batch:
+        order = self._order(batch_id)
+        ledger = Ledger(self._depot.store, batch_id)
+        if not ledger.ended() and ledger.decide("cancelled", self._depot.clock()).ending == "cancelled":
+            self._depot.send(Advance(batch_id=batch_id))
+        batch = self._status(order)
+        if batch.status not in ("cancelling", "cancelled"):
+            raise Conflict(f"A batch that is {batch.status} cannot be cancelled.", code="batch_ended")
+        return batch
+
+    def results(self, batch_id: str) -> Iterator[bytes]:
+        """The rows of all lines that have finished so far, successes and failures alike."""
+        batch = self.get(batch_id)
+        if not batch.has_ended:
+            return _results_so_far(Ledger(self._depot.store, batch_id))
+        files = [Files(self._depot).get(each) for each in (batch.output_file_id, batch.error_file_id) if each]
+        return read_chunks(self._depot.store, *(content_key(file.id) for file in files))
+
+    def _start(self, order: Order, key: str | None, retries: int | None, arrived: int) -> Batch:
+        if key:
+            order = claim_name(self._depot, order, "key", key)
+        elif retries is not None:
+            order = claim_call(self._depot, order, arrived, is_retry=retries > 0)
+        launch(self._depot, order)
+        return self._status(order)
+
+    def _order(self, batch_id: str) -> Order:
+        order = Ledger(self._depot.store, batch_id).order() if ids.is_id(ids.BATCH, batch_id) else None
+        if order is None:
+            raise NotFound(f"There is no batch {batch_id!r}.", param="batch_id", code="batch_not_found")
+        return order
+
+    def _status(self, order: Order) -> Batch:
+        return current_status(Ledger(self._depot.store, order.id), order)
+
+
+def _results_so_far(ledger: Ledger) -> Iterator[bytes]:
+    if manifest := ledger.manifest():
+        for shard in sorted(read_progress(ledger).tallies):
+            log = ShardLog(ledger, shard)
+            log.catch_up()
+            results = [result for _, result in sorted(log.results.items())]
+            yield b"".join(log.rows(ledger.lines(manifest, shard), results))

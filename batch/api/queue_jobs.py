@@ -1,0 +1,76 @@
+"""Batches that start from the queue: users' own messages, and files dropped in the inbox."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from batch.api.batches import check_endpoint, new_order
+from batch.api.idempotency import claim_name, named_order
+from batch.api.inputs import INBOX, Source, find_source
+from batch.pipeline.advance import launch
+from batch.pipeline.ledger import Order
+from batch.storage import Depot, ids
+from batch.storage.files import Files
+from batch.storage.messages import JOB_ID, Drop, FileJob, RequestJob
+from batch.storage.records import Record
+from batch.storage.store import is_safe_key
+from batch.tables.requests import Recipe
+from emberline.protocol.errors import InvalidRequest
+from emberline.protocol.files import FileCreate
+
+OUTBOX = "outbox/"
+_LONGEST_DROP_NAME = 700  # bytes; with a batch id and a file name it must still make a key
+
+
+class Rejection(Record):
+    error: dict[str, Any]
+    message: str
+
+
+def start_job(depot: Depot, job: RequestJob | FileJob) -> None:
+    """Raises `InvalidRequest` for a message that can never start a batch."""
+    fingerprint = ids.digest(json.dumps(job.model_dump(), sort_keys=True))
+    # A repeat must not depend on the input, which its owner may have deleted since.
+    order = named_order(depot, fingerprint, "job", job.id)
+    if order is None:
+        order = _order_for_request(depot, job) if isinstance(job, RequestJob) else _order_for_file(depot, job)
+        order = claim_name(depot, order.model_copy(update={"fingerprint": fingerprint}), "job", job.id)
+    launch(depot, order)
+
+
+def start_drop(depot: Depot, drop: Drop) -> None:
+    url = f"s3://{drop.bucket}/{drop.key}"
+    key = url.removeprefix(f"{depot.store.url}/")
+    if not key.startswith(INBOX) or key.endswith("/"):
+        return  # the store's own writes, or a folder made in the console
+    if not is_safe_key(key) or len(key.encode()) > _LONGEST_DROP_NAME:
+        raise InvalidRequest(f"The name {key!r} cannot be repeated under {OUTBOX}.", code="invalid_name")
+    order = new_order(depot, url, Source(key=key, name=key, etag=drop.etag), recipe=Recipe())
+    order = order.model_copy(update={"outbox": f"{OUTBOX}{key.removeprefix(INBOX)}/{order.id}/"})
+    launch(depot, claim_name(depot, order, "drop", drop.sequencer, key))
+
+
+def set_aside(depot: Depot, body: str, error: InvalidRequest) -> str:
+    """Keep a message with the reason for its refusal, where its sender can find it. Returns the key."""
+    name = ids.digest(body)[:32]
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
+        if re.fullmatch(JOB_ID, job_id := json.loads(body)["id"]):
+            name = job_id
+    key = f"{OUTBOX}_rejected/{name}.json"
+    Rejection(error=error.envelope()["error"], message=body).overwrite(depot.store, key)
+    return key
+
+
+def _order_for_request(depot: Depot, job: RequestJob) -> Order:
+    check_endpoint(job.url, "url")
+    line = json.dumps({"custom_id": job.id, "method": "POST", "url": job.url, "body": job.body}).encode()
+    file = Files(depot).create(FileCreate(filename=f"{job.id}.jsonl", purpose="batch"), [line])
+    source = find_source(depot, file.id, "body")
+    return new_order(depot, file.id, source, endpoint=job.url, outbox=f"{OUTBOX}{job.id}.json")
+
+
+def _order_for_file(depot: Depot, job: FileJob) -> Order:
+    recipe = Recipe(**job.model_dump(include=set(Recipe.model_fields)))
+    source = find_source(depot, job.input, "input")
+    return new_order(depot, job.input, source, recipe=recipe, outbox=f"{OUTBOX}{job.id}/")

@@ -1,0 +1,197 @@
+"""What each command does. Each returns its exit code."""
+
+import asyncio
+import sys
+import time
+import uuid
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from batch.client import output
+from batch.client.client import Client, DirectClient
+from batch.client.local import LocalClient
+from batch.client.progress import summary, watch
+from batch.client.remote import RemoteClient
+from batch.client.resume import Run
+from batch.client.staging import Staged, stage
+from batch.storage import Depot, ids
+from batch.tables.jsonl import dump_line
+from batch.tables.requests import Recipe
+from batch.tables.writers import check_writable
+from emberline.protocol.batches import Batch, BatchCreate
+from emberline.protocol.errors import SetupError
+from emberline.protocol.models import ModelNames
+from emberline.settings import Settings
+
+SUCCESS, FAULT, REFUSED, SOME_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
+
+# With its requests, these name a local command's bookmark. Changing the set would lose the stored runs.
+_NAMING_A_RUN = {
+    "model",
+    "upstream_url",
+    "upstream_model",
+    "max_output_tokens",
+    "default_temperature",
+    "default_top_p",
+}
+
+
+def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Path, *, fresh: bool) -> int:
+    _check_output(out, file)
+    with _stage(settings, url, file, recipe) as staged, TemporaryDirectory() as scratch:
+        client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
+        run = _run_of(settings, url, client, staged.checksum())
+        with run.exclusive():
+            create = partial(_start, client, staged)
+            batch = run.resume_or_start(lambda: client.upload(staged), create, fresh=fresh)
+            batch = _see_through(client, run, batch)
+        if not batch.has_ended:
+            return _interrupted()
+        if batch.errors:
+            return REFUSED
+        errors = output.write_beside_input(out, staged, client, batch, recipe.reply_fields)
+    _tell(f"Wrote {out}")
+    if batch.request_counts.failed:
+        _tell(f"To run the failed lines again: emberline batch retry {batch.id} --out FILE")
+    return _exit_code(batch, errors)
+
+
+def submit(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> int:
+    client = _connect(settings, url)
+    with _stage(settings, url, file, recipe) as staged:
+        return _hand_in(settings, url, _start(client, staged, client.upload(staged)))
+
+
+def status(settings: Settings, url: str | None, batch_id: str, *, as_json: bool) -> int:
+    batch = _connect(settings, url).get(batch_id)
+    print(batch.model_dump_json() if as_json else summary(batch))
+    return SUCCESS
+
+
+def listing(settings: Settings, url: str | None, limit: int) -> int:
+    for batch in islice(_connect(settings, url).listing(), limit):
+        print(summary(batch))
+    return SUCCESS
+
+
+def results(settings: Settings, url: str | None, batch_id: str, out: Path | None, fields: list[str]) -> int:
+    if out:
+        _check_output(out)
+    client = _connect(settings, url)
+    batch = client.get(batch_id)
+    _tell(summary(batch))
+    return _hand_over(client, batch, out, fields)
+
+
+def cancel(settings: Settings, url: str | None, batch_id: str) -> int:
+    print(summary(_connect(settings, url).cancel(batch_id)))
+    return SUCCESS
+
+
+def retry(settings: Settings, url: str | None, batch_id: str, out: Path | None, fields: list[str]) -> int:
+    if out is None:
+        return _hand_in(settings, url, _connect(settings, url).retry(batch_id, uuid.uuid4().hex))
+    _check_output(out)
+    command = ids.digest("retry", batch_id, url)
+    with TemporaryDirectory() as scratch:
+        client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
+        run = Run(client, client.fingerprint(), _home(settings), command)
+        with run.exclusive():
+            key = uuid.uuid4().hex if run.was_begun else command  # the first release's key
+            batch = _see_through(
+                client, run, run.resume_or_start(lambda: key, partial(client.retry, batch_id))
+            )
+        return _hand_over(client, batch, out, fields) if batch.has_ended else _interrupted()
+
+
+def _run_of(settings: Settings, url: str | None, client: Client, requests: str) -> Run:
+    fingerprint = client.fingerprint()
+    command = ids.digest(
+        requests, url or settings.model_dump_json(include=_NAMING_A_RUN, exclude_defaults=True)
+    )
+    is_loaded_here = not (url or settings.upstream_url or settings.gpu_function)
+    content = ids.digest(requests, sorted(fingerprint.parts.items())) if is_loaded_here else None
+    return Run(client, fingerprint, _home(settings), command, content)
+
+
+def _start(client: Client, staged: Staged, file_id: str) -> Batch:
+    return client.create(BatchCreate(input_file_id=file_id, endpoint=staged.endpoint), key=file_id)
+
+
+def _home(settings: Settings) -> Path:
+    """Where this machine keeps track of its runs."""
+    return Path(".emberline" if settings.store.startswith("s3://") else settings.store).expanduser()
+
+
+def _connect(settings: Settings, url: str | None) -> Client:
+    key = next(iter(settings.api_keys), None)
+    return RemoteClient(url, key) if url else DirectClient(Depot.open(settings))
+
+
+def _stage(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> AbstractContextManager[Staged]:
+    if url is None:
+        return stage(file, recipe, settings.names)
+    # Only the server knows its names. A model that the user chose goes along, to be checked there.
+    chosen = settings.names.id if "model" in settings.model_fields_set else None
+    return stage(file, recipe, ModelNames(id="", aliases=("*",)), chosen)
+
+
+def _hand_in(settings: Settings, url: str | None, batch: Batch) -> int:
+    print(batch.id)
+    if url is None:
+        _tell(f"Queued in {settings.store}, for an `emberline serve` or `emberline worker` of {batch.model}.")
+    return SUCCESS
+
+
+def _see_through(client: Client, run: Run, batch: Batch) -> Batch:
+    """Returns a batch that has not ended only after Ctrl-C."""
+    if batch.has_ended:
+        _tell(f"This batch was run before.\n{summary(batch)}")
+        return batch
+    _tell(f"Running {batch.id}")
+    began = time.monotonic()
+    with suppress(KeyboardInterrupt):
+        work = client.work_through(batch) if isinstance(client, LocalClient) else watch(client, batch)
+        asyncio.run(work)
+    batch = client.get(batch.id)
+    _tell(f"{summary(batch)}, in {time.monotonic() - began:.0f} s")
+    if batch.has_ended:
+        run.check_unchanged(batch)
+    return batch
+
+
+def _hand_over(client: Client, batch: Batch, out: Path | None, fields: list[str]) -> int:
+    if batch.errors:
+        return REFUSED
+    rows = output.finished_rows(client, batch)
+    if out:
+        return _exit_code(batch, output.write_results(out, rows, fields))
+    sys.stdout.buffer.writelines(map(dump_line, rows))
+    return _exit_code(batch)
+
+
+def _check_output(out: Path, source: Path | None = None) -> None:
+    try:
+        check_writable(out)
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    if source and out.exists() and out.samefile(source):
+        raise SetupError("--out names the input file, which it would replace.")
+
+
+def _exit_code(batch: Batch, error_cells: int = 0) -> int:
+    if batch.has_ended and (odd := error_cells - batch.request_counts.failed) > 0:
+        _tell(f"{odd:,} of the lines that count as done hold no answer. See their error cells.")
+    return SOME_FAILED if batch.request_counts.failed or error_cells else SUCCESS
+
+
+def _interrupted() -> int:
+    _tell("Interrupted. The same command resumes it.")
+    return INTERRUPTED
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr)

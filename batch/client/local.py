@@ -1,0 +1,41 @@
+"""Runs a batch in this process, with no server and no other worker."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+
+from batch.client.client import DirectClient
+from batch.client.progress import watch
+from batch.pipeline.dispatch import dispatch_again
+from batch.pipeline.sweep import sweep
+from batch.storage import Depot
+from batch.storage.queue import SqliteQueue
+from batch.worker.polling import poll, stop_on_signals
+from batch.worker.worker import Worker
+from emberline.protocol.batches import Batch
+from emberline.service import Service
+from emberline.settings import Settings
+
+
+class LocalClient(DirectClient):
+    """Its records are in the usual store, where the other commands find them. Its queue is its own."""
+
+    def __init__(self, settings: Settings, scratch: Path) -> None:
+        shared = Depot.open(settings)
+        sweep(shared)  # on a laptop, nothing else may ever delete what is past retention
+        jobs, work = SqliteQueue(scratch / "jobs.db"), SqliteQueue(scratch / "work.db")
+        super().__init__(replace(shared, jobs=jobs, work=work), expiring=False)
+
+    async def work_through(self, batch: Batch) -> None:
+        """Returns at the batch's end or, after a signal, once all finished lines are saved."""
+        dispatch_again(self._depot, batch.id)
+        # The batch may have been begun with the same model in a folder of another name.
+        settings = self._depot.settings.model_copy(update={"model_name": batch.model})
+        worker = Worker(self._depot, Service(settings), sole=True)
+        stop_on_signals(worker)
+        watching = asyncio.create_task(watch(self, batch))
+        watching.add_done_callback(lambda _: worker.stopping.set())
+        await poll(worker)
+        worker.service.backend.close()
+        if watching.done():
+            watching.result()

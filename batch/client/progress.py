@@ -1,0 +1,57 @@
+"""Following a batch on the terminal."""
+
+import asyncio
+from datetime import datetime
+
+from batch.client.client import Client
+from batch.worker import off_loop
+from emberline.protocol.batches import Batch
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5  # seconds: on AWS, each poll of a long batch is paid for
+
+
+async def watch(client: Client, batch: Batch) -> None:
+    # Here, since every start of the server imports this file.
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = (
+        "{task.description}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        "{task.fields[rate]}",
+        TimeRemainingColumn(),
+    )
+    with Progress(*columns, console=Console(stderr=True), speed_estimate_period=120) as progress:
+        # Starting from what is already done keeps a resumed run's rate honest.
+        task = progress.add_task(batch.status, total=None, completed=_done(batch), rate="")
+        pause, told = _SHORTEST_PAUSE, ""
+        while not batch.has_ended:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.02, _LONGEST_PAUSE)
+            batch = await off_loop(client.get, batch.id)
+            if batch.status_details and batch.status_details != told:
+                progress.console.print(told := batch.status_details, markup=False)
+            speed = progress.tasks[0].speed
+            progress.update(
+                task,
+                description=batch.status,
+                total=batch.request_counts.total or None,
+                completed=_done(batch),
+                rate=f"{speed:.1f} lines/s" if speed else "",
+            )
+
+
+def summary(batch: Batch) -> str:
+    counts, usage = batch.request_counts, batch.usage
+    created = datetime.fromtimestamp(batch.created_at).strftime("%Y-%m-%d %H:%M")
+    text = f"{batch.id}  {created}  {batch.status}: "
+    text += f"{counts.completed:,} of {counts.total:,} lines done, {counts.failed:,} failed"
+    if usage:
+        text += f", {usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+    errors = [error.message for error in batch.errors.data] if batch.errors else []
+    return "\n  ".join(filter(None, [text, batch.status_details, *errors]))
+
+
+def _done(batch: Batch) -> int:
+    return batch.request_counts.completed + batch.request_counts.failed

@@ -1,0 +1,58 @@
+"""The store and the queues that one deployment shares."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from batch.queue import Queue
+from batch.storage.folder import FolderStore
+from batch.storage.messages import RunShard, Signal
+from batch.storage.queue import SqliteQueue
+from batch.storage.store import Store
+from emberline.settings import Settings
+
+DAY = 86400
+
+
+@dataclass(frozen=True)
+class Depot:
+    settings: Settings
+    store: Store
+    jobs: Queue  # messages that need no model
+    work: Queue  # shards; may be the same queue
+    clock: Callable[[], float] = time.time
+
+    @classmethod
+    def open(cls, settings: Settings) -> Self:
+        store = open_store(settings.store, settings.link_endpoint)
+        if not settings.queue_url:
+            folder = Path(store.url) / "queues"
+            return cls(settings, store, SqliteQueue(folder / "jobs.db"), SqliteQueue(folder / "work.db"))
+        from batch.storage.sqs import SqsQueue  # boto3 is slow to import, and a laptop never needs it
+
+        jobs = SqsQueue(settings.queue_url)
+        shared = settings.work_queue_url in (None, settings.queue_url)
+        return cls(settings, store, jobs, jobs if shared else SqsQueue(str(settings.work_queue_url)))
+
+    def now(self) -> int:
+        return int(self.clock())
+
+    @property
+    def retention_seconds(self) -> int:
+        return self.settings.retention_days * DAY
+
+    def send(self, *messages: Signal) -> None:
+        """Send messages of one kind."""
+        if messages:
+            queue = self.work if isinstance(messages[0], RunShard) else self.jobs
+            queue.send([message.model_dump_json() for message in messages])
+
+
+def open_store(location: str, link_endpoint: str | None = None) -> Store:
+    if not location.startswith("s3://"):
+        return FolderStore(Path(location).expanduser())
+    from batch.storage.s3 import S3Store
+
+    return S3Store(location, link_endpoint)

@@ -1,0 +1,111 @@
+"""Everything that may arrive on a queue."""
+
+import json
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote_plus
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
+
+from batch.storage import ids
+from batch.storage.records import Record
+from batch.tables.jsonl import is_too_deep
+from batch.tables.requests import Recipe
+from batch.tables.rows import MAX_DEPTH
+from emberline.protocol.base import Text
+from emberline.protocol.errors import InvalidRequest
+
+JOB_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+
+
+class Signal(Record):
+    """Our own messages. They point to records and carry no data, so they may be lost or repeated."""
+
+    batch_id: str = Field(pattern=ids.id_pattern(ids.BATCH))
+
+
+class Advance(Signal):
+    type: Literal["advance"] = "advance"
+
+
+class RunShard(Signal):
+    type: Literal["shard"] = "shard"
+    shard: int = Field(ge=0)
+
+
+class Job(Record):
+    """A user's message."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    id: str = Field(pattern=JOB_ID)
+
+
+class RequestJob(Job):
+    type: Literal["request"]
+    url: Text = "/v1/chat/completions"
+    body: dict[str, Any]
+
+
+class FileJob(Job, Recipe):
+    type: Literal["file"]
+    input: Text
+    template: Text | None = None
+    system: Text | None = None
+
+    @field_validator("json_schema")
+    @classmethod
+    def _refuse_deep_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+        if schema and is_too_deep(schema):
+            raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+        return schema
+
+
+class Drop(BaseModel):
+    """An object that S3 says was written."""
+
+    bucket: Text
+    key: Text
+    etag: Text | None
+    sequencer: Text
+
+
+Message = Advance | RunShard | RequestJob | FileJob | list[Drop]
+
+_TYPED: TypeAdapter[Message] = TypeAdapter(
+    Annotated[Advance | RunShard | RequestJob | FileJob, Field(discriminator="type")]
+)
+
+
+def parse_message(body: str) -> Message:
+    """Raises `InvalidRequest` with the reason."""
+    try:
+        message = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The message is not JSON: {error}.", code="invalid_json") from None
+    try:
+        match message:
+            case {"Event": "s3:TestEvent"}:
+                return []
+            case {"Records": list(records)}:
+                return [
+                    _drop(record) for record in records if record["eventName"].startswith("ObjectCreated")
+                ]
+            case {"type": _}:
+                return _TYPED.validate_python(message)
+    except ValidationError as error:
+        without_tag = [{**each, "loc": each["loc"][1:]} for each in error.errors()]
+        raise InvalidRequest.from_validation(without_tag) from None
+    except (KeyError, TypeError, AttributeError):
+        raise InvalidRequest("The message has 'Records', but is no S3 event.", code="invalid_value") from None
+    reason = """The message must be a JSON object whose 'type' is "request" or "file"."""
+    raise InvalidRequest(reason, param="type", code="missing_required_parameter")
+
+
+def _drop(record: dict[str, Any]) -> Drop:
+    written = record["s3"]["object"]
+    return Drop(
+        bucket=record["s3"]["bucket"]["name"],
+        key=unquote_plus(written["key"]),
+        etag='"{}"'.format(written["eTag"].strip('"')) if "eTag" in written else None,
+        sequencer=written.get("sequencer") or record["eventTime"],
+    )

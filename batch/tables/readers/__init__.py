@@ -1,0 +1,156 @@
+"""Reads rows from a file in any supported format, chosen by its content and its name."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from enum import Enum, auto
+from functools import cached_property
+from itertools import islice
+from typing import BinaryIO
+
+from batch.formats.columns import find_columns
+from batch.tables.jsonl import parse_object
+from batch.tables.readers.delimited import read_delimited
+from batch.tables.readers.input_file import Source
+from batch.tables.readers.json_values import read_array, read_objects
+from batch.tables.readers.parquet import read_parquet
+from batch.tables.readers.text import read_lines, read_pieces
+from batch.tables.rows import Fault, Row, Unreadable
+
+_SUPPORTED = "Use JSONL, JSON, CSV, TSV, xlsx, Parquet or .txt, plain or gzipped."
+_UNSUPPORTED = {
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
+    b"%PDF-": "a PDF",
+    b"{\\rtf": "rich text",
+    b"BZh91AY": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\x1f\x8b": "gzipped twice",
+}
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_OBJECT_START = re.compile(r'\{\s*"[^"\n]*"\s*:')
+_ARRAY_START = re.compile(r'\[\s*(\{\s*"|"[^"\n]*"\s*[,\]])')
+_SAMPLE_LINES = 10
+
+
+class Format(Enum):
+    JSON_LINES = auto()
+    JSON_ARRAY = auto()
+    JSON_OBJECTS = auto()
+    DELIMITED = auto()
+    XLSX = auto()
+    PARQUET = auto()
+    PROMPTS = auto()
+
+
+def read_rows(
+    open_file: Callable[[], BinaryIO], name: str, *, wanted: Collection[str] = ()
+) -> Iterator[Row | Fault]:
+    """Gives the file's rows in order, and a fault for whatever cannot be read for certain.
+
+    `open_file` gives a fresh stream each time, which need not be seekable; its errors pass through.
+    `wanted` names columns that the caller would use, which helps to find a table's header.
+    """
+    return iter(InputFile(Source(open_file, name), wanted))
+
+
+class InputFile:
+    def __init__(self, source: Source, wanted: Collection[str]) -> None:
+        self._source = source
+        self._wanted = wanted
+
+    def __iter__(self) -> Iterator[Row | Fault]:
+        item = None
+        try:
+            for item in self._read():
+                yield item
+        except Unreadable as error:
+            yield error.fault
+        else:
+            if item is None:
+                yield Fault("empty_file", "The file has no rows: it is empty, or holds only a header.")
+
+    @property
+    def is_json(self) -> bool:
+        """Ask only once a row has been read."""
+        return self._format in (Format.JSON_LINES, Format.JSON_ARRAY, Format.JSON_OBJECTS)
+
+    @cached_property
+    def _format(self) -> Format:
+        return _binary_format(self._source.head) or _text_format(self._source, self._wanted)
+
+    def _read(self) -> Iterator[Row | Fault]:
+        match self._format:
+            case Format.JSON_LINES:
+                return _read_each_line(self._source, parse_object)
+            case Format.JSON_ARRAY:
+                return read_array(self._source)
+            case Format.JSON_OBJECTS:
+                return read_objects(self._source)
+            case Format.DELIMITED:
+                return read_delimited(self._source, self._wanted)
+            case Format.PROMPTS:
+                return _read_each_line(self._source, lambda text, line: Row(line, {"prompt": text.rstrip()}))
+            case Format.XLSX:
+                from batch.tables.readers.xlsx import read_xlsx
+
+                return read_xlsx(self._source, self._wanted)
+            case Format.PARQUET:
+                return read_parquet(self._source)
+
+
+def _read_each_line(source: Source, parse: Callable[[str, int], Row | Fault]) -> Iterator[Row | Fault]:
+    for item in read_lines(source):
+        if isinstance(item, Fault):
+            yield item
+            continue
+        line, text = item
+        if not text.isspace():
+            yield parse(text.removesuffix("\n"), line)
+
+
+def _binary_format(head: bytes) -> Format | None:
+    if head.startswith(b"PK\x03\x04"):
+        return Format.XLSX
+    # A text file can start with these letters too, but not with a control character after them.
+    if re.match(rb"PAR1[\x00-\x08\x0e-\x1f]", head):
+        return Format.PARQUET
+    for magic, description in _UNSUPPORTED.items():
+        if head.startswith(magic):
+            raise Unreadable("unsupported_format", f"The file is {description}. {_SUPPORTED}")
+    return None
+
+
+def _text_format(source: Source, wanted: Collection[str]) -> Format:
+    lines = list(islice((text for _, text in read_pieces(source) if text.strip()), _SAMPLE_LINES))
+    start = "".join(lines).lstrip()
+    if not start:
+        return Format.PROMPTS
+    if source.suffix in _JSON_SUFFIXES or _OBJECT_START.match(start) or _ARRAY_START.match(start):
+        return _json_format(start)
+    if source.suffix in _TABLE_SUFFIXES:
+        return Format.DELIMITED
+    if source.suffix == ".txt":
+        return _txt_format(lines, wanted)
+    message = f"Neither the file's name nor its content shows a format that can be read. {_SUPPORTED}"
+    raise Unreadable("unsupported_format", message)
+
+
+def _json_format(start: str) -> Format:
+    first, _, rest = start.partition("\n")
+    if first.startswith("["):
+        is_stray_line = first.rstrip().endswith("]") and rest.startswith("{")
+        return Format.JSON_LINES if is_stray_line else Format.JSON_ARRAY
+    is_indented = first.startswith("{") and rest.lstrip().startswith('"') and not first.rstrip().endswith("}")
+    return Format.JSON_OBJECTS if is_indented else Format.JSON_LINES
+
+
+def _txt_format(lines: list[str], wanted: Collection[str]) -> Format:
+    """Excel gives the name .txt to the tab-separated tables that it saves."""
+    if any(find_columns(set(lines[0].split("\t")), wanted).values()):
+        return Format.DELIMITED
+    tabs = {line.strip().count("\t") for line in lines}
+    if len(lines) > 1 and len(tabs) == 1 and tabs != {0}:
+        message = "Every line holds a tab, so this may be a table and not one prompt a line."
+        raise Unreadable("ambiguous_header", f"{message} Name it .tsv, or save the prompts as JSONL.", 1)
+    return Format.PROMPTS

@@ -1,0 +1,178 @@
+"""CSV and TSV, whichever delimiter they were saved with."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from batch.tables.readers.grid import filled_records, read_table, take_start
+from batch.tables.readers.header import Record, could_be_name, count_wanted, find_wanted_header
+from batch.tables.readers.input_file import Source
+from batch.tables.readers.text import Line, byte_length, read_lines
+from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, Unreadable
+
+_DELIMITERS = ",;\t|"
+# Text never holds a NUL, so this leaves every line whole.
+_ONE_COLUMN = "\0"
+_SEP_LINE = re.compile(r'"?sep=(?P<delimiter>[^"\n])"?[,;\t]*\n', re.IGNORECASE)
+_QUOTED_CELL_END = re.compile(r'"[,;\t](?! )')
+_SAMPLE_LINES = 1000
+
+# The limit is the process's, and its default is far below a long prompt.
+csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE_BYTES))
+
+
+def read_delimited(source: Source, wanted: Collection[str]) -> Iterator[Row | Fault]:
+    lines = read_lines(source)
+    start = _take_lines(lines)
+    delimiters = "\t" + _DELIMITERS if source.suffix in (".tsv", ".tab", ".txt") else _DELIMITERS
+    if start and isinstance(start[0], tuple) and (declared := _SEP_LINE.fullmatch(start[0][1])):
+        start, delimiters = start[1:], declared["delimiter"]
+    delimiter = max(delimiters, key=lambda candidate: _fit(_sample(start, candidate), wanted))
+    sample = _sample(start, delimiter)
+    if _is_one_column(sample, wanted):
+        delimiter = _ONE_COLUMN
+    records = _read_records(chain(start, lines), delimiter, _is_spaced(sample, wanted))
+    return read_table(records, wanted, may_be_short=False)
+
+
+def _take_lines(lines: Iterator[Line | Fault]) -> list[Line | Fault]:
+    start, size = [], 0
+    for item in islice(lines, _SAMPLE_LINES):
+        start.append(item)
+        size += len(item[1]) if isinstance(item, tuple) else 0
+        if size > MAX_LINE_BYTES:
+            break
+    return start
+
+
+def _sample(start: Sequence[Line | Fault], delimiter: str) -> list[Record]:
+    return filled_records(take_start(_read_records(start, delimiter)))
+
+
+def _fit(sample: Sequence[Record], wanted: Collection[str]) -> tuple[int, float]:
+    """How well a delimiter does: the wanted names that it finds, then the share of records it cuts alike."""
+    header = find_wanted_header(sample, wanted)
+    lengths = Counter(len(record.cells) for record in sample if len(record.cells) > 1)
+    alike = max(lengths.values()) / len(sample) if lengths else 0
+    return count_wanted(header, wanted) if header else 0, alike
+
+
+def _is_one_column(sample: Sequence[Record], wanted: Collection[str]) -> bool:
+    """Whether the delimiters that were found are only the punctuation of sentences."""
+    if header := find_wanted_header(sample, wanted):
+        return len(header.cells) == 1
+    if not sample or len(sample[0].cells) > 1:
+        return False
+    split = [record for record in sample if len(record.cells) > 1]
+    if not all(map(_has_space_after_delimiters, split)):
+        return False
+    if len(split) < max(2, len(sample) - 1) or len({len(record.cells) for record in split}) > 1:
+        return True
+    title, second = sample[:2]
+    if not all(map(could_be_name, second.filled)):
+        return True
+    if second.follows_gap:
+        return False
+    raise Unreadable(
+        "ambiguous_header",
+        f"Line {title.line} could be the header of one column, or a title over a header on line "
+        f"{second.line}. Name a column in a template, quote the cells, or remove the title.",
+        title.line,
+    )
+
+
+def _is_spaced(sample: Sequence[Record], wanted: Collection[str]) -> bool:
+    """Whether the table was typed as `a, b`, so that the space is no part of a cell."""
+    header = find_wanted_header(sample, wanted)
+    table = [record for record in sample[sample.index(header) if header else 0 :] if len(record.cells) > 1]
+    if not table or not _has_space_after_delimiters(table[0]):
+        return False
+    return all(any(cell.startswith(" ") for cell in record.cells[1:]) for record in table)
+
+
+def _has_space_after_delimiters(record: Record) -> bool:
+    return all(cell.startswith(" ") for cell in record.cells[1:])
+
+
+def _read_records(
+    lines: Iterable[Line | Fault], delimiter: str, is_spaced: bool = False
+) -> Iterator[Record | Fault]:
+    """Leaves out empty rows. A lone `""` is kept: it is how a one-column table writes an empty cell."""
+    feed = _Feed(lines)
+    is_spaced = is_spaced and delimiter != _ONE_COLUMN
+    reader = csv.reader(feed, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    follows_gap = False
+    while True:
+        feed.begin_record()
+        try:
+            cells = next(reader, None)
+        except Unreadable as error:
+            if error.fault.code != "line_too_long":
+                raise
+            yield error.fault
+            return
+        except csv.Error:
+            cells = _read_without_quoting(feed, delimiter)
+            if cells is None:
+                yield _bad_quotes(feed)
+                continue
+        if cells is None:
+            return
+        is_empty = not "".join(cells).strip() and not (delimiter == _ONE_COLUMN and cells == [""])
+        if not is_empty:
+            yield Record(feed.first_line, cells, follows_gap)
+        follows_gap = is_empty
+
+
+class _Feed:
+    """Hands lines to the CSV parser, and keeps track of the record that they belong to."""
+
+    def __init__(self, lines: Iterable[Line | Fault]) -> None:
+        self._lines = iter(lines)
+        self._size = 0
+        self.first_line = self.line = 0
+        self.text = ""
+        self.has_ended = False
+
+    def begin_record(self) -> None:
+        self._size = 0
+
+    def __iter__(self) -> "_Feed":
+        return self
+
+    def __next__(self) -> str:
+        item = next(self._lines, None)
+        if item is None:
+            self.has_ended = True
+            raise StopIteration
+        if isinstance(item, Fault):
+            raise Unreadable.because(item)
+        self.line, self.text = item
+        if not self._size:
+            self.first_line = self.line
+        self._size += byte_length(self.text)
+        if self._size > MAX_LINE_BYTES + len("\n"):
+            limit = MAX_LINE_BYTES >> 20
+            message = f"The row on line {self.first_line} is over {limit} MiB, or leaves a quote open."
+            raise Unreadable("line_too_long", message, self.first_line)
+        return self.text
+
+
+def _read_without_quoting(feed: _Feed, delimiter: str) -> list[str] | None:
+    """TSV and single columns are often written with no quoting, so `"Hi" she said` is just text there."""
+    is_one_line = feed.line == feed.first_line and not feed.has_ended
+    if is_one_line and (
+        delimiter == "\t" or (delimiter == _ONE_COLUMN and not _QUOTED_CELL_END.search(feed.text))
+    ):
+        return feed.text.removesuffix("\n").split(delimiter)
+    return None
+
+
+def _bad_quotes(feed: _Feed) -> Fault:
+    what = "is never closed" if feed.has_ended else f"is closed in the middle of a cell on line {feed.line}"
+    advice = 'Put the whole cell in quotes, and write each quote inside it as "".'
+    return Fault(
+        "invalid_quotes", f"A quote opened on line {feed.first_line} {what}. {advice}", feed.first_line
+    )

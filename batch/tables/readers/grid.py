@@ -1,0 +1,110 @@
+"""Turns the records of a CSV file or a sheet into rows under their header."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, filterfalse, pairwise
+
+from batch.formats.columns import refuse_duplicates
+from batch.formats.margins import check_first_row, check_last_row
+from batch.tables.readers.header import Record, find_header
+from batch.tables.rows import MAX_LINE_BYTES, Fault, Row
+
+_SAMPLE_RECORDS = 50
+
+
+def read_table(
+    records: Iterator[Record | Fault], wanted: Collection[str], *, may_be_short: bool
+) -> Iterator[Row | Fault]:
+    """`may_be_short` is for sheets, which leave out the empty cells that end a row."""
+    start = take_start(records)
+    sample = filled_records(start)
+    if not sample:
+        yield from (item for item in chain(start, records) if isinstance(item, Fault))
+        return
+    header = find_header(sample, wanted)
+    position = start.index(header)
+    # The line that could not be read may have been the real header.
+    if fault := next((item for item in start[:position] if isinstance(item, Fault)), None):
+        yield fault
+        return
+    table = _Table(header, sample[sample.index(header) + 1 :], may_be_short)
+    yield from table.rows(chain(start[position + 1 :], records))
+
+
+def take_start(records: Iterator[Record | Fault]) -> list[Record | Fault]:
+    """Takes enough to tell the table's layout, and no more than is safe to hold."""
+    start: list[Record | Fault] = []
+    size = 0
+    for item in records:
+        start.append(item)
+        if isinstance(item, Record):
+            size += len(item.cells) + sum(map(len, item.cells))
+        if len(start) == _SAMPLE_RECORDS or size > MAX_LINE_BYTES:
+            break
+    return start
+
+
+def filled_records(items: Iterable[Record | Fault]) -> list[Record]:
+    return [item for item in items if isinstance(item, Record) and item.filled]
+
+
+class _Table:
+    def __init__(self, header: Record, sample: Sequence[Record], may_be_short: bool) -> None:
+        self._header = header
+        self._width = header.width
+        self._may_be_short = may_be_short
+        self._sample = sample
+        self._names = _name_columns(header, sample)
+        refuse_duplicates(self._names.values(), header.line)
+        self._unnamed = [index for index in range(self._width) if index not in self._names]
+        # A spare delimiter is harmless on every row, but on one row it means that a cell was split.
+        sampled = {len(record.cells) for record in sample}
+        self._lengths = {self._width, len(header.cells)}
+        if len(sampled) == 1 and len(sample) > 1 and min(sampled) > self._width:
+            self._lengths |= sampled
+
+    def rows(self, records: Iterable[Record | Fault]) -> Iterator[Row | Fault]:
+        items = filterfalse(self._repeats_header, records)
+        for item, following in pairwise(chain(items, [None])):
+            if isinstance(item, Record):
+                row = self._read(item)
+                yield row if isinstance(row, Fault) else self._check_margins(item, following is None) or row
+            elif item:
+                yield item
+
+    def _repeats_header(self, item: Record | Fault) -> bool:
+        """Files that were joined do."""
+        return self._width > 1 and isinstance(item, Record) and item.cells == self._header.cells
+
+    def _check_margins(self, record: Record, is_last: bool) -> Fault | None:
+        if len(self._names) == 1 or not self._sample:
+            return None
+        if record is self._sample[0]:
+            return check_first_row(record, self._sample[1:])
+        return check_last_row(record) if is_last else None
+
+    def _read(self, record: Record) -> Row | Fault:
+        cells = record.cells
+        if self._may_be_short:
+            cells = cells + [""] * (self._width - len(cells))
+        elif len(cells) not in self._lengths:
+            advice = "Quote any cell that holds the delimiter or a line break, and remove any footer."
+            return self._ragged(record, f"has {len(cells)} cell(s) for the {self._width} columns", advice)
+        for index in chain(self._unnamed, range(self._width, len(cells))):
+            if cells[index].strip():
+                what = f"has a value in column {index + 1}, which is not one of the columns"
+                return self._ragged(record, what, "Give the column a name or remove the value.")
+        return Row(record.line, {name: cells[index] for index, name in self._names.items()})
+
+    def _ragged(self, record: Record, what: str, advice: str) -> Fault:
+        message = f"Line {record.line} {what} named on line {self._header.line}. {advice}"
+        return Fault("ragged_row", message, record.line)
+
+
+def _name_columns(header: Record, sample: Sequence[Record]) -> dict[int, str]:
+    """A column with no name gets one if it holds data, as pandas' index does, and is dropped if not."""
+    used = {index for record in sample for index, cell in enumerate(record.cells) if cell.strip()}
+    return {
+        index: cell.strip() or f"column {index + 1}"
+        for index, cell in enumerate(header.cells[: header.width])
+        if cell.strip() or index in used
+    }

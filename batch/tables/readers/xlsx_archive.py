@@ -1,0 +1,130 @@
+"""The parts of an xlsx archive, streamed.
+
+openpyxl and calamine both keep all of a workbook's text in memory, which a large sheet does not allow.
+"""
+
+import posixpath
+import re
+import struct
+from collections.abc import Iterator
+from typing import IO
+from xml.etree.ElementTree import Element
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
+
+from batch.formats.allowance import MAX_INFLATION, Allowance
+from batch.formats.xml_elements import ELEMENT_BYTES, read_elements
+from batch.tables.readers.xlsx_numbers import STANDARD_FORMATS
+from batch.tables.rows import Unreadable
+
+MAX_LIST_BYTES = 8 * 2**20  # for each list that stays in memory: parts, links, sheets, styles and formats
+
+_LONGEST_NUMBER_FORMAT = 255  # Excel's own limit
+_ESCAPE = re.compile(r"_x(00[0-9A-Fa-f]{2})_")
+_OFFSET = struct.Struct("<Q")
+_SPAN = struct.Struct("<QQ")
+
+
+class Workbook:
+    def __init__(self, archive: ZipFile, strings: "SharedStrings", allowance: Allowance) -> None:
+        self._archive = archive
+        self.strings = strings
+        self.allowance = allowance
+        main = self._links("")["officeDocument"]
+        links = self._links(main)
+        self.sheets = {
+            sheet["name"]: links[_link_id(sheet)]
+            for sheet in self._list(main, "sheet")
+            if sheet.get("state", "visible") == "visible"
+        }
+        self.from_1904 = self._flag(main, "workbookPr", "date1904")
+        self.awaits_calculation = self._flag(main, "calcPr", "fullCalcOnLoad")
+        self.number_formats = self._number_formats(links["styles"]) if "styles" in links else {}
+        if part := links.get("sharedStrings"):
+            for item in self.elements(part, "si"):
+                strings.append(rich_text(item))
+
+    def elements(self, part: str, name: str, within: str | None = None) -> Iterator[Element]:
+        entry = self._archive.getinfo(part)
+        # For bzip2 and LZMA, which xlsx does not allow, zipfile sets no limit on what one read unpacks.
+        if entry.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
+            raise ValueError("a part is compressed with something other than deflate")
+        # zipfile unpacks no more than an entry states, so most bombs are refused before they are read.
+        Allowance(entry.compress_size, MAX_INFLATION).spend(entry.file_size)
+        with self._archive.open(entry) as xml:
+            yield from read_elements(xml, name, within, self.allowance)
+
+    def _list(self, part: str, name: str, within: str | None = None) -> Iterator[dict[str, str]]:
+        """The attributes of each such element, for a caller that keeps them."""
+        size = 0
+        for element in self.elements(part, name, within):
+            # A link is kept as a path that starts with the part's own folder.
+            size += ELEMENT_BYTES + len(part) + sum(map(len, element.attrib.values()))
+            if size > MAX_LIST_BYTES:
+                raise list_too_long(f"<{name}> elements")
+            yield element.attrib
+
+    def _links(self, part: str) -> dict[str, str]:
+        """The parts that `part` refers to, both by id and by kind."""
+        folder, name = posixpath.split(part)
+        links = {}
+        for link in self._list(posixpath.join(folder, "_rels", f"{name}.rels"), "Relationship"):
+            target = posixpath.normpath(posixpath.join(folder, link["Target"])).lstrip("/")
+            links[link["Id"]] = links[posixpath.basename(link["Type"])] = target
+        return links
+
+    def _flag(self, part: str, name: str, attribute: str) -> bool:
+        return any(element.get(attribute) in ("1", "true") for element in self.elements(part, name))
+
+    def _number_formats(self, part: str) -> dict[str, str]:
+        """The format of each cell style, by the number that cells know it by."""
+        codes = STANDARD_FORMATS | {
+            int(custom["numFmtId"]): custom["formatCode"]
+            for custom in self._list(part, "numFmt", within="numFmts")
+            if len(custom["formatCode"]) <= _LONGEST_NUMBER_FORMAT
+        }
+        return {
+            str(index): codes.get(int(style.get("numFmtId", 0)), "General")
+            for index, style in enumerate(self._list(part, "xf", within="cellXfs"))
+        }
+
+
+def list_too_long(what: str) -> Unreadable:
+    return Unreadable(
+        "file_too_large",
+        f"The workbook's list of {what} is over the limit of {MAX_LIST_BYTES >> 20} MiB. "
+        "Copy the table to a new workbook, or save it as CSV.",
+    )
+
+
+class SharedStrings:
+    """The workbook's list of texts, kept in two temporary files."""
+
+    def __init__(self, texts: IO[bytes], offsets: IO[bytes]) -> None:
+        self._texts, self._offsets = texts, offsets
+        self._size = 0
+        offsets.write(_OFFSET.pack(0))
+
+    def append(self, text: str) -> None:
+        self._size += self._texts.write(text.encode())
+        self._offsets.write(_OFFSET.pack(self._size))
+
+    def __getitem__(self, index: int) -> str:
+        self._offsets.seek(index * _OFFSET.size)
+        start, end = _SPAN.unpack(self._offsets.read(_SPAN.size))
+        self._texts.seek(start)
+        return self._texts.read(end - start).decode()
+
+
+def rich_text(item: Element) -> str:
+    """Joins a text's runs, without the phonetic guides that Japanese sheets store beside them."""
+    runs = (child for child in item if child.tag != "rPh")
+    return unescape("".join(text.text or "" for run in runs for text in run.iter("t")))
+
+
+def unescape(text: str) -> str:
+    text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _link_id(sheet: dict[str, str]) -> str:
+    return {key.rpartition(":")[2]: value for key, value in sheet.items() if "xmlns" not in key}["id"]

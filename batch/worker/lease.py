@@ -1,0 +1,67 @@
+"""A worker's hold on one shard, kept alive by writing to its log."""
+
+import asyncio
+import secrets
+
+from batch.pipeline.ledger import Ending
+from batch.pipeline.results import Result
+from batch.pipeline.shard_log import Part, ShardLog
+from batch.storage import Depot
+from batch.worker import off_loop
+
+
+class Lost(Exception):
+    """Somebody else wrote the log's next part: a successor, or whoever closed the shard."""
+
+
+class Claim:
+    def __init__(self, depot: Depot, log: ShardLog) -> None:
+        self._depot = depot
+        self._log = log
+        self._holder = secrets.token_hex(8)
+        self._writing = asyncio.Lock()
+        self._lost = False
+        self.blame = log.last.blame
+        self.results = dict(log.results)  # saved or not
+
+    def add(self, result: Result) -> None:
+        self.results[result.line] = result
+        self.blame = self.blame.cleared()
+
+    @property
+    def needs_saving(self) -> bool:
+        running_low = (
+            self._log.last.claimed_until - self._depot.clock() < self._depot.settings.lease_seconds * 0.7
+        )
+        return running_low or len(self.results) > len(self._log.results)
+
+    async def save(self) -> None:
+        """Write what has finished, and extend the claim."""
+        await self._write(self._depot.settings.lease_seconds)
+
+    async def release(self) -> None:
+        await self._write(None)
+
+    async def complete(self) -> None:
+        await self._write(None, "completed")
+
+    async def _write(self, seconds: int | None, ending: Ending | None = None) -> None:
+        # A thread cannot be cancelled, so the lock must be held until the write is really over.
+        if not await asyncio.shield(self._append(seconds, ending)):
+            raise Lost
+
+    async def _append(self, seconds: int | None, ending: Ending | None) -> bool:
+        async with self._writing:
+            if self._lost:
+                return False
+            part = Part(
+                holder=self._holder,
+                claimed_until=self._depot.clock() + seconds if seconds else 0,
+                blame=self.blame,
+                ending=ending,
+                results=[result for line, result in self.results.items() if line not in self._log.results],
+            )
+            self._lost = not await off_loop(self._log.append, part)
+            if part.results and not (ending or self._lost):
+                await off_loop(self._log.post_progress)
+            return not self._lost

@@ -1,0 +1,131 @@
+"""The built-in engine as a backend: loaded once, on the thread that then runs it."""
+
+import asyncio
+import gc
+import logging
+import os
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+
+from emberline import logs
+from emberline.backends import Backend
+from emberline.backends.admission import WaitingLine
+from emberline.backends.builtin.embedding import Embedder
+from emberline.backends.builtin.engine_client import Gate
+from emberline.backends.builtin.generation import Generator
+from emberline.engine.loaded import LoadedModel
+from emberline.engine.loop import Engine
+from emberline.engine.runner import OutOfMemory
+from emberline.metrics import Load
+from emberline.protocol.deltas import Priority
+from emberline.protocol.errors import EmberlineError, SetupError
+from emberline.protocol.reply import Reply
+from emberline.protocol.request import BackendRequest
+from emberline.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def _load_with_torch(settings: Settings) -> LoadedModel:
+    gc.disable()  # the imports make many objects and no garbage: collecting would add half a second
+    try:
+        from emberline.model.loading import load_model  # seconds, which only the model's users pay
+    finally:
+        gc.freeze()
+        gc.enable()
+    return load_model(settings)
+
+
+class BuiltinBackend(Backend):
+    """A model that cannot be loaded ends the process, unless the waiters are to get a `SetupError`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        load: Callable[[Settings], LoadedModel] = _load_with_torch,
+        *,
+        raise_load_errors: bool = False,
+    ) -> None:
+        self._raise_load_errors = raise_load_errors
+        self._settings = settings
+        self._load = load
+        self._thread = threading.Thread(target=self._own_the_model, name=logs.ENGINE_THREAD, daemon=True)
+        self._starting = threading.Lock()
+        self._answerer: Future[Generator | Embedder] = Future()
+        self._line = WaitingLine(settings.max_running + settings.max_waiting)
+        self._engine: Engine | None = None
+        self._gate: Gate  # once it is ready
+
+    @property
+    def load(self) -> Load | None:
+        return self._gate.load if self.is_ready else None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._answerer.done() and not self._answerer.exception()
+
+    def start(self) -> None:
+        with self._starting:
+            if self._thread.ident is None:
+                self._answerer.set_running_or_notify_cancel()  # so that no waiter who gives up can cancel it
+                self._thread.start()
+
+    async def wait_until_ready(self) -> None:
+        if not self.is_ready:
+            self.start()
+            await asyncio.wrap_future(self._answerer)
+
+    async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
+        with self._line.arriving(priority):
+            await self.wait_until_ready()
+            self._gate.check_size(request)
+            reply = await self._answerer.result().prepare(request, priority)
+            return self._line.seat(
+                request, priority, reply
+            )  # no other call runs after the last check of room
+
+    def close(self) -> None:
+        if self._engine and self.is_ready:
+            self._engine.stop()
+            self._thread.join()
+
+    def _own_the_model(self) -> None:
+        try:
+            model = self._load(self._settings)
+            logs.adopt_model_libraries()
+            limits = replace(model.limits, batch_share=self._settings.batch_share)
+            engine = self._engine = Engine(model.runner, limits)
+            engine.probe()
+            gate = self._gate = Gate(engine, model, self._line)
+            self._answerer.set_result(
+                Embedder(gate, model, model.embedding)
+                if model.embedding
+                else Generator(gate, model, self._settings)
+            )
+            engine.run()
+        except BaseException as error:
+            self._give_up(error)
+
+    def _give_up(self, error: BaseException) -> None:
+        if self.is_ready:
+            log.critical("The engine cannot go on. %s", error, exc_info=error)
+        else:
+            reason = _why_not_loaded(error, self._settings.model)
+            log.critical("%s", reason or "The model cannot be loaded.", exc_info=None if reason else error)
+            if self._raise_load_errors:
+                self._answerer.set_exception(SetupError(reason or f"The model cannot be loaded: {error!r}"))
+                return
+        os._exit(1)  # Lambda reads no health route: only a process that ends is replaced
+
+
+def _why_not_loaded(error: BaseException, model: str) -> str | None:
+    """None for what only a traceback can explain."""
+    if isinstance(error, EmberlineError):
+        return str(error)
+    if isinstance(error, MemoryError | OutOfMemory) or re.search("out of memory|allocate memory", str(error)):
+        advice = "Free some, lower --kv-cache-mb, or choose a smaller model."
+        return f"There is too little memory for the model {model!r}. {advice}"
+    return None

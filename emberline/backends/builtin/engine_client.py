@@ -1,0 +1,134 @@
+"""The engine as the event loop sees it: sequences in, their tokens out."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from emberline import logs, metrics
+from emberline.backends.admission import WaitingLine, check_text_size
+from emberline.engine.loaded import LoadedModel
+from emberline.engine.loop import Engine, Token
+from emberline.engine.sequence import Sequence
+from emberline.protocol.deltas import Priority
+from emberline.protocol.errors import ApiError
+from emberline.protocol.request import BackendRequest, invalid, too_long
+
+MAX_UNREAD_TOKENS = 2048
+
+
+class Run:
+    """The sequences of one request, while the engine works on them.
+
+    When the reader falls far behind, each sequence leaves the engine as if preempted, and comes back once
+    its last token has been read. So a stalled reader holds few tokens, and no seat or KV block.
+    """
+
+    def __init__(self, engine: Engine, sequences: list[Sequence]) -> None:
+        self.unfinished = set(sequences)
+        self._sequences = sequences
+        self._is_live = sequences[0].priority is Priority.LIVE
+        self._engine = engine
+        self._loop = asyncio.get_running_loop()
+        self._tokens: asyncio.Queue[tuple[Token | ApiError, bool]] = asyncio.Queue()
+        self._made = self._read = 0  # one for each thread
+        self._arrived = metrics.arrival.get(time.monotonic())
+        engine.submit(sequences, self._deliver)
+
+    async def next(self) -> Token:
+        while True:
+            token, has_left = await self._tokens.get()
+            if isinstance(token, ApiError):
+                raise token
+            self._count_token()
+            if token.sequence in self.unfinished:  # else the engine was a step ahead of a stop string
+                if has_left:
+                    self._engine.submit([token.sequence], self._deliver)
+                return token
+
+    def end(self, sequence: Sequence) -> None:
+        self.unfinished.remove(sequence)
+        self._engine.cancel(sequence)
+
+    def close(self) -> None:
+        for sequence in list(self.unfinished):
+            self.end(sequence)
+        begun = [each for each in self._sequences if each.choice == 0 and each.cached_tokens is not None]
+        prompt_tokens = sum(sequence.prompt_length for sequence in begun)
+        metrics.prompt_tokens.add(amount=prompt_tokens)
+        metrics.cached_tokens.add(amount=sum(sequence.cached_tokens or 0 for sequence in begun))
+        if self._is_live:
+            logs.note(prompt_tokens=prompt_tokens, generated_tokens=self._read)
+
+    def _count_token(self) -> None:
+        self._read += 1
+        metrics.generated_tokens.add()
+        if self._read == 1 and self._is_live:
+            metrics.first_token.add(seconds := time.monotonic() - self._arrived)
+            logs.note(first_token_seconds=round(seconds, 3))
+
+    def _deliver(self, token: Token | ApiError) -> None:
+        """On the engine's thread, so that a cancel takes effect before the sequence's next step."""
+        self._made += 1
+        leaves = False
+        if (
+            self._made - self._read > MAX_UNREAD_TOKENS
+            and isinstance(token, Token)
+            and not token.finish_reason
+        ):
+            self._engine.cancel(token.sequence)
+            leaves = True
+        with suppress(RuntimeError):  # the caller's loop has closed
+            self._loop.call_soon_threadsafe(self._tokens.put_nowait, (token, leaves))
+
+
+class Gate:
+    """Admits to the engine what fits its context, its vocabulary and its waiting line."""
+
+    def __init__(self, engine: Engine, model: LoadedModel, line: WaitingLine) -> None:
+        self._engine = engine
+        self._model = model
+        self._line = line
+        self._runs: set[Run] = set()
+
+    @property
+    def load(self) -> metrics.Load:
+        pool = self._engine.scheduler.pool
+        has_blocks = [bool(sequence.blocks) for run in self._runs for sequence in run.unfinished]
+        return metrics.Load(
+            running_sequences=has_blocks.count(True),
+            waiting_sequences=has_blocks.count(False),
+            kv_blocks_used=pool.size - pool.free,
+            kv_blocks=pool.size,
+            kv_tokens=pool.size * pool.block_tokens,
+        )
+
+    def check_room(self, priority: Priority) -> None:
+        self._line.check_room(priority)
+
+    def check_size(self, request: BackendRequest) -> None:
+        check_text_size(request, self._model.context_length)
+
+    def check_prompt(self, tokens: list[int], param: str, *, needs_reply: bool) -> None:
+        most = self._model.context_length
+        if not tokens:
+            raise invalid(param, "it holds no tokens")
+        if len(tokens) + needs_reply > most:
+            size = f"{len(tokens)} tokens{', which leaves no room for a reply' * needs_reply}"
+            raise too_long(param, size, most)
+        self.check_id(max(tokens), param)
+
+    def check_id(self, token: int, param: str) -> None:
+        if token >= self._model.vocabulary_size:
+            raise invalid(
+                param, f"it names token {token}, but the model's end at {self._model.vocabulary_size - 1}"
+            )
+
+    @contextmanager
+    def running(self, sequences: list[Sequence]) -> Iterator[Run]:
+        self._runs.add(run := Run(self._engine, sequences))
+        try:
+            yield run
+        finally:
+            self._runs.remove(run)
+            run.close()

@@ -1,0 +1,121 @@
+"""Chat and completions: prompts to sequences, and their tokens to deltas."""
+
+import secrets
+from collections import defaultdict
+from contextlib import aclosing
+from dataclasses import replace
+from statistics import fmean
+
+from emberline.backends.answers.choices import Choice
+from emberline.backends.builtin.engine_client import Gate
+from emberline.backends.builtin.prompts import Prompt, Prompter
+from emberline.engine.loaded import LoadedModel
+from emberline.engine.sequence import Sampling, Sequence
+from emberline.protocol.chat import ChatRequest
+from emberline.protocol.chat_reply import ChatReply
+from emberline.protocol.completion_reply import CompletionReply
+from emberline.protocol.completions import CompletionRequest
+from emberline.protocol.deltas import Delta, Events, Priority, Usage
+from emberline.protocol.errors import InvalidRequest
+from emberline.protocol.generation import GenerationRequest
+from emberline.protocol.reply import Reply
+from emberline.protocol.request import BackendRequest
+from emberline.settings import Settings
+
+_SAMPLING_FIELDS = {
+    *("temperature", "top_p", "top_k", "min_p", "typical_p", "logit_bias", "seed"),
+    *("repetition_penalty", "no_repeat_ngram_size", "frequency_penalty", "presence_penalty"),
+}
+
+
+class Generator:
+    def __init__(self, gate: Gate, model: LoadedModel, settings: Settings) -> None:
+        self._gate = gate
+        self._model = model
+        self._prompter = Prompter(model, settings)
+
+    async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
+        self._gate.check_room(priority)
+        if isinstance(request, ChatRequest):
+            prompts = await self._prompter.for_chat(request, priority)
+            events = self._start(request, prompts, "messages", priority)
+            return ChatReply(request, events, self._prompter.role(request))
+        if isinstance(request, CompletionRequest):
+            prompts = await self._prompter.for_completion(request, priority)
+            return CompletionReply(request, self._start(request, prompts, "prompt", priority))
+        message = f"This model generates text, and cannot serve {request.path}."
+        raise InvalidRequest(message, param="model", code="unsupported_route")
+
+    def _start(
+        self, request: GenerationRequest, prompts: list[Prompt], param: str, priority: Priority
+    ) -> Events:
+        self._gate.check_room(priority)  # again: a burst of calls all passed the first check together
+        self._gate.check_id(max(request.logit_bias, default=0), "logit_bias")
+        for prompt in prompts:
+            self._gate.check_prompt(prompt.tokens, param, needs_reply=request.token_limit != 0)
+        events = self._events(request, prompts, priority)
+        return _best(events, request.n, request.samples) if request.samples > request.n else events
+
+    async def _events(self, request: GenerationRequest, prompts: list[Prompt], priority: Priority) -> Events:
+        choices: dict[Sequence, Choice] = {}
+        firsts = []
+        for prompt in prompts:
+            sequences = self._sequences(request, prompt, priority)
+            firsts.append(sequences[0])
+            for sequence in sequences:
+                choices[sequence] = Choice(
+                    len(choices), request, prompt, sequences[0], self._prompter.vocabulary
+                )
+        with self._gate.running(list(choices)) as run:
+            while run.unfinished:
+                token = await run.next()
+                for delta in choices[token.sequence].deltas(token):
+                    if delta.finish_reason:
+                        run.end(token.sequence)
+                    yield delta
+        yield Usage(
+            prompt_tokens=sum(first.prompt_length for first in firsts),
+            completion_tokens=sum(choice.tokens for choice in choices.values()),
+            cached_tokens=sum(first.cached_tokens or 0 for first in firsts),
+            reasoning_tokens=sum(choice.text.reasoning_tokens for choice in choices.values()),
+        )
+
+    def _sequences(self, request: GenerationRequest, prompt: Prompt, priority: Priority) -> list[Sequence]:
+        sampling = self._sampling(request, self._model.context_length - len(prompt.tokens))
+        sequences = [Sequence(prompt.tokens, sampling, choice, priority) for choice in range(request.samples)]
+        for sequence in sequences:
+            sequence.guide = prompt.guide.copy() if prompt.guide else None
+            sequence.images = prompt.images
+        if isinstance(request, CompletionRequest) and request.echo and request.ranks is not None:
+            sequences[0].prompt_scores = []  # it runs ahead of the others, which borrow its scores
+        return sequences
+
+    def _sampling(self, request: GenerationRequest, room: int) -> Sampling:
+        limit = room if request.token_limit is None else min(room, request.token_limit)
+        given = request.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        return Sampling(
+            max_tokens=max(1, limit),  # a sequence ends with a draw, even if nobody wants it
+            end_tokens=frozenset() if request.ignore_eos else self._model.end_tokens,
+            ranks=request.ranks or 0,
+            choices=request.samples,
+            **{"temperature": 1, "seed": secrets.randbits(64), **self._model.defaults, **given},
+        )
+
+
+async def _best(events: Events, wanted: int, samples: int) -> Events:
+    """Of each prompt's samples, those with the highest mean logprob."""
+    choices: dict[int, list[Delta]] = defaultdict(list)
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Delta):
+                choices[event.choice].append(event)
+            else:
+                yield event
+    for prompt in range(len(choices) // samples):
+        rivals = [choices[prompt * samples + sample] for sample in range(samples)]
+        for rank, deltas in enumerate(sorted(rivals, key=_mean_logprob, reverse=True)[:wanted]):
+            yield replace(Delta.join(deltas), choice=prompt * wanted + rank)
+
+
+def _mean_logprob(deltas: list[Delta]) -> float:
+    return fmean([delta.logprob for delta in deltas if delta.logprob is not None] or [0])

@@ -1,0 +1,83 @@
+"""Turns chat and completion requests into prompts. It is slow at times, so it runs off the event loop."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from emberline.engine.loaded import LoadedModel
+from emberline.protocol.chat import ChatRequest
+from emberline.protocol.completions import CompletionRequest
+from emberline.protocol.deltas import Priority
+from emberline.protocol.request import unsupported
+from emberline.settings import Settings
+from emberline.text.chat_template import ChatFormat, refusals
+from emberline.text.reply_parser import Markup
+from emberline.text.turns import role_of
+from emberline.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from emberline.text.grammar import Guide, StrictCalls
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    stops: list[str]
+    echo: str | None = None  # text that each choice starts with; None: the tokens', or nothing
+    images: Mapping[str, Any] | None = None
+    guide: "Guide | StrictCalls | None" = None
+    markup: Markup = field(default_factory=Markup)
+    markers: set[int] = field(default_factory=set)
+
+
+class Prompter:
+    def __init__(self, model: LoadedModel, settings: Settings) -> None:
+        from emberline.backends.answers.guides import Guides  # only a model's users pay for llguidance
+
+        self.vocabulary = Vocabulary(model.tokenizer)
+        self._model = model
+        self._role = settings.response_role
+        self._format = ChatFormat(self.vocabulary, settings.chat_template)
+        self._guides = Guides(self.vocabulary, model, calls_are_json=self._format.calls_are_json)
+
+    def role(self, request: ChatRequest) -> str:
+        return role_of(request.messages[-1]) if request.continues else self._role
+
+    async def for_chat(self, request: ChatRequest, priority: Priority) -> list[Prompt]:
+        prompt = await asyncio.to_thread(self._chat_prompt, request)
+        thought_end = self.vocabulary.added.get(prompt.markup.thinking_until or "")
+        prompt.guide = await self._guides.for_chat(request, priority, after=thought_end)
+        return [prompt]
+
+    async def for_completion(self, request: CompletionRequest, priority: Priority) -> list[Prompt]:
+        guide = await self._guides.for_reply(request, priority) if request.structure else None
+        return await asyncio.to_thread(self._completion_prompts, request, guide)
+
+    def _chat_prompt(self, request: ChatRequest) -> Prompt:
+        tokens, images = self._encode(request)
+        markup, last = self._format.markup(request, tokens), request.messages[-1]
+        stops = [] if request.is_guided else [*request.stop, *self._format.stops]
+        echo = last.text if request.echo and role_of(last) == self.role(request) else ""
+        return Prompt(tokens, stops, echo, images, markup=markup, markers=self._format.markers(markup))
+
+    def _completion_prompts(self, request: CompletionRequest, guide: "Guide | None") -> list[Prompt]:
+        prompts = []
+        for prompt in request.prompt:
+            if not isinstance(prompt, str):
+                tokens, text = prompt, None
+            elif request.suffix:
+                tokens, text = self.vocabulary.encode_gap(prompt, request.suffix), prompt
+            else:
+                tokens, text = self.vocabulary.encode_prompt(prompt), prompt
+            prompts.append(Prompt(tokens, request.stop, text if request.echo else "", guide=guide))
+        return prompts
+
+    def _encode(self, request: ChatRequest) -> tuple[list[int], Mapping[str, Any] | None]:
+        urls = [url for message in request.messages for url in message.image_urls]
+        if not urls:
+            return self._format.encode(request), None
+        if self._model.read_images is None:
+            raise unsupported("messages", "holds an image, and this model reads only text")
+        with refusals():
+            return self._model.read_images(self._format.arguments(request), urls)

@@ -1,0 +1,158 @@
+"""Finds out what decides a model's answers, without loading the model."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import urlsplit
+
+from emberline.model.spec import files
+from emberline.protocol.models import Fingerprint
+from emberline.settings import Settings
+
+_REQUEST_SETTINGS = ("max_output_tokens", "default_temperature", "default_top_p", "gpu_function")
+_ENGINE_SETTINGS = ("chat_template", "context_length", "dtype", "response_role", "trust_remote_code")
+
+# What a loader reads, and not the logs, results and older checkpoints that may lie in the same folder.
+_MODEL_FILE = re.compile(
+    r"""
+    (\d+_\w+/|additional_chat_templates/)?  # sentence-transformers keeps its modules in 1_Pooling and so on
+    (?!\.)(
+        [^/]*\.(safetensors|jinja|model|tiktoken|py)
+        | [^/]*(config|token|template|vocab|merges|modules|index)[^/]*\.(json|txt)
+        | [^/]*model[^/]*\.bin
+    )
+    """,
+    re.VERBOSE,
+)
+_READ_WHOLE_BYTES = 16 * 2**20
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_TIMEOUT_SECONDS = 5
+_ODD_JSON = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+class Fingerprinter:
+    """Looks at the model's files only once, since a process keeps the model that it has loaded."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._files: str | None = None
+
+    def take(self, *, is_loaded: bool = False) -> Fingerprint:
+        settings = self._settings
+        facts = {name: getattr(settings, name) for name in _REQUEST_SETTINGS}
+        facts["upstream_url"] = _without_secrets(settings.upstream_url or "")
+        if settings.upstream_url:
+            return fingerprint_of(**facts, **dict(_upstream_facts(settings, settings.upstream_url)))
+        facts |= {name: getattr(settings, name) for name in _ENGINE_SETTINGS}
+        facts["model"] = None if self._is_place else settings.model
+        self.look_at_files()
+        # A GPU function has the revision that was baked into its image, whatever the hub has now.
+        if not (self._files or settings.gpu_function):
+            self._files = _hub_revision(settings.model, is_loaded)
+        return fingerprint_of(**facts | ({"model_files": self._files} if self._files else {}))
+
+    def look_at_files(self) -> None:
+        """Call it before the load: in a folder or on S3, the files may be replaced while they are served."""
+        if self._is_place and not (self._files or self._settings.upstream_url):
+            model = self._settings.model
+            self._files = _hash(_s3_files(model) if model.startswith("s3://") else _folder_files(model))
+
+    @property
+    def _is_place(self) -> bool:
+        return self._settings.model_is_folder or self._settings.model.startswith("s3://")
+
+
+def fingerprint_of(**facts: object) -> Fingerprint:
+    return Fingerprint(parts={name: _hash(value) for name, value in facts.items()})
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _folder_files(model: str) -> dict[str, str]:
+    """By content, since a copy of the same model has another path and other times."""
+    folder, hashes = Path(model).expanduser(), {}
+    for path in [*folder.glob("*"), *folder.glob("*/*")]:
+        with suppress(OSError):  # if the model needs the file, loading it will say what is wrong
+            if _MODEL_FILE.fullmatch(name := path.relative_to(folder).as_posix()) and path.is_file():
+                hashes[name] = _content_hash(path)
+    return hashes
+
+
+def _content_hash(path: Path) -> str:
+    """Large weights are sampled, evenly and in each tensor, because training may change only a few."""
+    with path.open("rb") as file:
+        size = path.stat().st_size
+        if size <= _READ_WHOLE_BYTES or path.suffix not in (".safetensors", ".bin"):
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256(str(size).encode())
+        for offset in sorted({*range(0, size, size // _SAMPLES), *_tensor_middles(file)}):
+            if 0 <= offset < size:
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+        return digest.hexdigest()
+
+
+def _tensor_middles(file: BinaryIO) -> list[int]:
+    """Empty unless the file is safetensors: the header's length in 8 bytes, a JSON header, then the data."""
+    if (length := int.from_bytes(file.read(8), "little")) <= _READ_WHOLE_BYTES:
+        with suppress(*_ODD_JSON):
+            tensors = [each for name, each in json.loads(file.read(length)).items() if name != "__metadata__"]
+            return [8 + length + int(sum(tensor["data_offsets"])) // 2 for tensor in tensors]
+    return []
+
+
+def _s3_files(url: str) -> dict[str, str]:
+    objects = files.objects_at(url)
+    return {name: entry["ETag"] for name, entry in objects.items() if _MODEL_FILE.fullmatch(name)}
+
+
+def _hub_revision(model: str, is_loaded: bool) -> str | None:
+    """A load takes the hub's newest commit, or the cached one if the hub cannot be reached."""
+    import httpx2
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    if not is_loaded:
+        with suppress(OSError, ValueError, httpx2.HTTPError):
+            return model_info(model, timeout=_TIMEOUT_SECONDS).sha
+    with suppress(OSError, ValueError):
+        if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+            return Path(config).parent.name
+    return None
+
+
+def _upstream_facts(settings: Settings, url: str) -> Iterator[tuple[str, object]]:
+    """As much as the upstream tells. It may be asleep, and need not have a list of models at all."""
+    import httpx2
+
+    name = settings.upstream_model or settings.names.id
+    yield "upstream_model", name
+    key = settings.upstream_api_key.get_secret_value().strip() if settings.upstream_api_key else ""
+    with suppress(httpx2.HTTPError, httpx2.InvalidURL, *_ODD_JSON):
+        address = httpx2.URL(url)
+        with httpx2.Client(
+            base_url=address if address.path.strip("/") else address.copy_with(path="/v1"),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=_TIMEOUT_SECONDS,
+        ) as http:
+            cards = http.get("models").raise_for_status().json()["data"]
+            # A server with one model may answer to any name.
+            for card in cards if len(cards) == 1 else [card for card in cards if card["id"] == name]:
+                # vLLM gives the last two. `created` is left out, since it changes with every start.
+                yield "upstream.model_card", [card.get(field) for field in ("id", "root", "max_model_len")]
+            if any(card.get("owned_by") == "emberline" for card in cards):
+                theirs = Fingerprint.model_validate(http.get("fingerprint").raise_for_status().json())
+                yield from ((f"upstream.{part}", value) for part, value in theirs.parts.items())
+
+
+def _without_secrets(url: str) -> str:
+    """A password or a token can be changed without changing any answer, and not even its hash is told."""
+    with suppress(ValueError):
+        address = urlsplit(url)
+        return address.netloc.rpartition("@")[2] + address.path.rstrip("/").removesuffix("/v1")
+    return ""

@@ -1,0 +1,59 @@
+"""The Llama family's decoder, in torch."""
+
+import torch
+from torch.nn.functional import embedding, linear, rms_norm, silu
+
+from emberline.model.pools import Attend, Pool, Rules
+from emberline.model.spec.config import LeanConfig
+from emberline.model.torch.step import Step
+from emberline.model.torch.weights import Layer, Weights
+from emberline.model.transfer import to_device
+
+
+class LeanDecoder:
+    def __init__(self, config: LeanConfig, weights: Weights, pool: Pool) -> None:
+        self._config, self._weights, self._pool = config, weights, pool
+        self._device = weights.embedding.device
+        self._frequencies = config.rope_parameters.frequencies(config.head_size).to(self._device)
+        self._rules = [Rules(config.head_size**-0.5, config.window(at)) for at in range(len(weights.layers))]
+
+    def __call__(self, step: Step) -> torch.Tensor:
+        tokens, positions = to_device([step.tokens, step.positions], self._device)
+        return self.forward(
+            tokens, positions, to_device(step.wanted_rows, self._device), self._pool.begin(step)
+        )
+
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, wanted_rows: torch.Tensor, attend: Attend
+    ) -> torch.Tensor:
+        hidden = embedding(tokens, self._weights.embedding)
+        cos, sin = self._turns(positions)
+        for index, layer in enumerate(self._weights.layers):
+            query, key, value = self._project(layer, self._norm(hidden, layer.attention_norm))
+            mixed = attend(index, _rotate(query, cos, sin), _rotate(key, cos, sin), value, self._rules[index])
+            hidden = hidden + linear(mixed.flatten(1), *layer.output)
+            normed = self._norm(hidden, layer.mlp_norm)
+            hidden = hidden + linear(
+                silu(linear(normed, *layer.gate)) * linear(normed, *layer.up), *layer.down
+            )
+        return linear(self._norm(hidden[wanted_rows], self._weights.norm), self._weights.head)
+
+    def _turns(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """RoPE's factors, `[rows, 1, head size]`: for each number itself, and for its partner."""
+        angles, dtype = positions[:, None, None] * self._frequencies, self._weights.embedding.dtype
+        sin = angles.sin()
+        return angles.cos().repeat(1, 1, 2).to(dtype), torch.cat([-sin, sin], dim=-1).to(dtype)
+
+    def _project(self, layer: Layer, normed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        heads = (len(normed), -1, self._config.head_size)
+        query, key, value = (
+            linear(normed, *each).view(heads) for each in (layer.query, layer.key, layer.value)
+        )
+        return self._norm(query, layer.query_norm), self._norm(key, layer.key_norm), value
+
+    def _norm(self, values: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+        return values if weight is None else rms_norm(values, weight.shape, weight, self._config.rms_norm_eps)
+
+
+def _rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    return heads * cos + heads.roll(heads.shape[-1] // 2, -1) * sin

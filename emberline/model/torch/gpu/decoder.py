@@ -1,0 +1,70 @@
+"""The lean decoder in few launches: four products a layer, and one kernel between each two."""
+
+import torch
+from torch.nn.functional import embedding, linear
+from triton import cdiv, next_power_of_2
+
+from emberline.model.gpu.kernels import layers as kernels
+from emberline.model.pools import Attend, Pool
+from emberline.model.spec.config import LeanConfig
+from emberline.model.torch.decoder import LeanDecoder
+from emberline.model.torch.weights import Layer, Weights, joined
+
+_NUMBERS = 1024  # that one program takes
+
+
+class FusedDecoder(LeanDecoder):
+    def __init__(self, config: LeanConfig, weights: Weights, pool: Pool) -> None:
+        super().__init__(config, weights, pool)
+        self._heads = [config.num_attention_heads, config.num_key_value_heads]
+        self._attention_inputs = [joined(layer.query, layer.key, layer.value) for layer in weights.layers]
+        self._mlp_inputs = [joined(layer.gate, layer.up) for layer in weights.layers]
+
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, wanted_rows: torch.Tensor, attend: Attend
+    ) -> torch.Tensor:
+        change, turns = embedding(tokens, self._weights.embedding), self._turns(positions)
+        hidden = torch.zeros_like(change)
+        for index, layer in enumerate(self._weights.layers):
+            normed = self._add_and_norm(hidden, change, layer.attention_norm)
+            query, key, value = self._rotate(layer, linear(normed, *self._attention_inputs[index]), *turns)
+            mixed = attend(index, query, key, value, self._rules[index])
+            normed = self._add_and_norm(hidden, linear(mixed.flatten(1), *layer.output), layer.mlp_norm)
+            change = linear(_gate(linear(normed, *self._mlp_inputs[index])), *layer.down)
+        return linear(self._add_and_norm(hidden, change, self._weights.norm)[wanted_rows], self._weights.head)
+
+    def _add_and_norm(self, hidden: torch.Tensor, change: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        (rows, width), output = hidden.shape, torch.empty_like(hidden)
+        padded_width = next_power_of_2(width)
+        at_once = cdiv(_NUMBERS, padded_width)
+        kernels.add_and_norm[(cdiv(rows, at_once),)](
+            *(hidden, change, weight, output, rows, self._config.rms_norm_eps),
+            WIDTH=width,
+            PADDED_WIDTH=padded_width,
+            ROWS=at_once,
+            num_warps=8,
+        )
+        return output
+
+    def _rotate(
+        self, layer: Layer, projected: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        rows, size, (heads, kv_heads) = len(projected), self._config.head_size, self._heads
+        output, padded_size = projected.new_empty(rows, heads + kv_heads, size), next_power_of_2(size)
+        at_once = cdiv(_NUMBERS, padded_size)
+        kernels.rotate[(cdiv(rows * (heads + kv_heads), at_once),)](
+            *(projected, output, cos, sin, layer.query_norm, layer.key_norm, rows, self._config.rms_norm_eps),
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            SIZE=size,
+            PADDED_SIZE=padded_size,
+            AT_ONCE=at_once,
+        )
+        return output[:, :heads], output[:, heads:], projected.view(rows, -1, size)[:, -kv_heads:]
+
+
+def _gate(gates_and_ups: torch.Tensor) -> torch.Tensor:
+    rows, width = len(gates_and_ups), gates_and_ups.shape[1] // 2
+    output = gates_and_ups.new_empty(rows, width)
+    kernels.gate[(cdiv(rows * width, _NUMBERS),)](gates_and_ups, output, rows, WIDTH=width, NUMBERS=_NUMBERS)
+    return output

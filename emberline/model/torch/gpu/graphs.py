@@ -1,0 +1,103 @@
+"""Decoding steps as CUDA graphs: one launch in place of hundreds."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+
+from emberline.engine.scheduler import Limits
+from emberline.model.torch.gpu.plan import Plan, most_numbers, pack
+from emberline.model.torch.runner import Decoder
+from emberline.model.torch.step import Step
+from emberline.model.transfer import to_device
+
+if TYPE_CHECKING:
+    from emberline.model.torch.gpu.kv_pool import TritonPool
+
+Work = Callable[[], torch.Tensor]
+Record = Callable[[Work], Work]
+"""Gives work that repeats the same launches on the same memory. Its result lasts until the next replay."""
+
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+
+
+def graph_sizes(max_running: int) -> list[int]:
+    return sorted({min(size, max_running) for size in _SIZES})
+
+
+class GraphedNetwork:
+    """Pads a step of one token a sequence to the next size that has a graph. Any other runs eagerly."""
+
+    def __init__(
+        self, eager: Decoder, pool: "TritonPool", record: Record, limits: Limits, context_length: int
+    ) -> None:
+        self.eager, self._pool = eager, pool
+        self._sizes = graph_sizes(limits.max_running)
+        self._pack = partial(pack, block_tokens=limits.block_tokens, scratch_block=pool.scratch_block)
+        room = most_numbers(self._sizes[-1], -(-context_length // limits.block_tokens))
+        # All graphs read these two, so they must live as long as the graphs do.
+        self._plan = torch.zeros(room, dtype=torch.long, device=pool.device)
+        self._every_row = torch.arange(self._sizes[-1], device=pool.device)
+        # The largest first, so that the others fit in the memory that it has used.
+        self._replays = {size: self._record(record, size) for size in reversed(self._sizes)}
+
+    def __call__(self, step: Step) -> torch.Tensor:
+        rows = len(step.tokens)
+        if not (rows == len(step.chunks) <= self._sizes[-1] and step.wanted_rows == step.first_rows):
+            return self.eager(step)
+        size = next(size for size in self._sizes if size >= rows)
+        self._load(step, padding=size - rows)
+        return self._replays[size]()[:rows]
+
+    def _load(self, step: Step | None, padding: int) -> None:
+        packed = self._pack(step, padding=padding)
+        self._plan[: len(packed)].copy_(to_device(packed, self._plan.device))
+
+    @torch.inference_mode()
+    def _record(self, record: Record, size: int) -> Work:
+        self._load(None, padding=size)
+        plan = Plan.over(self._plan, size, size)
+        attend = self._pool.decoding(plan)
+        return record(
+            partial(self.eager.forward, plan.tokens, plan.positions, self._every_row[:size], attend)
+        )
+
+
+def recorder(device: torch.device) -> Record | None:
+    if device.type != "cuda":
+        return None
+    return partial(_capture, torch.cuda.Stream(device), torch.cuda.graph_pool_handle())
+
+
+def _capture(stream: torch.cuda.Stream, memory: "torch.cuda._POOL_HANDLE", work: Work) -> Work:
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    try:
+        with torch.cuda.stream(stream):
+            # A capture that fails can leave CUDA unusable, so work that waits for the device is found first.
+            with _refusing_to_wait():
+                work()
+            with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
+                result = work()
+    finally:
+        torch.cuda.synchronize()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,112 @@
+"""The pool that Triton's kernels read in place."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from emberline.engine.scheduler import Limits
+from emberline.model.pools import Attend, KvShape, Rules
+from emberline.model.torch.gpu import kernels
+from emberline.model.torch.gpu.plan import Plan, pack
+from emberline.model.torch.step import Step
+from emberline.model.transfer import to_device
+
+_SMALLEST_TILE = 16  # that a matrix unit takes
+_MOST_SPLITS = 32
+_STORED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: tuple[int, int]
+    processors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        if device.type != "cuda":
+            return cls((8, 6), 1)  # what the interpreter plays
+        properties = torch.cuda.get_device_properties(device)
+        return cls((properties.major, properties.minor), properties.multi_processor_count)
+
+    def tile(self, head_bytes: int, *, decoding: bool) -> tuple[int, int]:
+        """How many queries meet how many keys at a time. Shared memory and registers set the bounds."""
+        if self.capability < (8, 0):  # where Triton uses no matrix unit
+            return _SMALLEST_TILE, _SMALLEST_TILE
+        keys = max(_SMALLEST_TILE, min(64, 16384 // head_bytes))
+        return _SMALLEST_TILE if decoding else keys, keys
+
+    def splits(self, programs: int) -> int:
+        """Few programs would leave the card idle, so each takes only a part of its context."""
+        return max(1, min(_MOST_SPLITS, 4 * self.processors // programs))
+
+
+class TritonPool:
+    def __init__(self, shape: KvShape, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.scratch_block = device, limits.blocks
+        self._block_tokens, self._card = limits.block_tokens, Card.of(device)
+        size = (shape.layers, 2, limits.tokens + limits.block_tokens, shape.heads, shape.head_size)
+        self.layers = [tuple(layer) for layer in torch.empty(size, device=device, dtype=dtype)]
+
+    def begin(self, step: Step) -> Attend:
+        packed = to_device(pack(step, self._block_tokens), self.device)
+        return partial(self._attend, Plan.over(packed, len(step.tokens), len(step.chunks)))
+
+    def decoding(self, plan: Plan) -> Attend:
+        """For a plan whose numbers will change. Only its sizes reach the launches."""
+        return partial(self._attend, plan)
+
+    def _attend(
+        self,
+        plan: Plan,
+        layer: int,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        rules: Rules,
+    ) -> torch.Tensor:
+        self._store(plan, layer, _dense_rows(key), _dense_rows(value))
+        return self._read(plan, layer, _dense_rows(query), rules)
+
+    def _store(self, plan: Plan, layer: int, key: torch.Tensor, value: torch.Tensor) -> None:
+        rows, heads, size = key.shape
+        kernels.store[(cdiv(key.numel(), _STORED_AT_ONCE),)](
+            *(key, key.stride(0), value, value.stride(0), *self.layers[layer], plan.slots, rows),
+            WIDTH=heads * size,
+            NUMBERS=_STORED_AT_ONCE,
+        )
+
+    def _read(self, plan: Plan, layer: int, query: torch.Tensor, rules: Rules) -> torch.Tensor:
+        (rows, heads, size), (keys, values), chunks = query.shape, self.layers[layer], len(plan.chunks)
+        kv_heads, padded_size = keys.shape[1], max(_SMALLEST_TILE, next_power_of_2(size))
+        group = heads // kv_heads
+        tile_queries, tile_keys = self._card.tile(padded_size * query.itemsize, decoding=rows == chunks)
+        tile_queries = max(tile_queries, next_power_of_2(group))
+        tiles = (rows - chunks) // (tile_queries // group) + chunks
+        splits = self._card.splits(tiles * kv_heads)
+        output = query.new_empty(query.shape)
+        parts = query.new_empty((rows * heads * splits if splits > 1 else 1, size + 1), dtype=torch.float32)
+        kernels.attend[tiles, kv_heads, splits](
+            *(query, query.stride(0), keys, values, output, parts, plan.chunks, chunks, plan.tables),
+            *(float(rules.scale), rules.window or 2**30),
+            SOFTCAP=rules.softcap or 0.0,
+            GROUP=group,
+            KV_HEADS=kv_heads,
+            SIZE=size,
+            PADDED_SIZE=padded_size,
+            BLOCK_TOKENS=self._block_tokens,
+            QUERIES=tile_queries,
+            KEYS=tile_keys,
+            num_stages=2,
+        )
+        if splits > 1:
+            kernels.merge[(rows * heads,)](
+                parts, output, splits, SIZE=size, PADDED_SIZE=padded_size, MOST_SPLITS=_MOST_SPLITS
+            )
+        return output
+
+
+def _dense_rows(heads: torch.Tensor) -> torch.Tensor:
+    """The kernels take any gap between rows, and none within one."""
+    return heads if heads.stride()[1:] == (heads.shape[2], 1) else heads.contiguous()

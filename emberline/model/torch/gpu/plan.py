@@ -1,0 +1,54 @@
+"""All that the device must know of a step, as one array, so that it travels in one copy."""
+
+from itertools import accumulate, chain
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from emberline.model.torch.step import Step
+
+_ALIGNMENT = 2  # numbers, or 16 bytes: Triton compiles anew for a pointer that is less aligned
+
+
+class Plan(NamedTuple):
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    slots: torch.Tensor  # where in the pool each row's key and value go
+    chunks: torch.Tensor  # [chunks, 4]: first row, start and end of its positions, where its table begins
+    tables: torch.Tensor  # the chunks' blocks, end to end
+
+    @classmethod
+    def over(cls, packed: torch.Tensor, rows: int, chunks: int) -> Self:
+        """Views of what `pack` made."""
+        stride = _aligned(rows)
+        by_row, by_chunk, tables = packed.tensor_split([3 * stride, 3 * stride + 4 * chunks])
+        tokens, positions, slots = by_row.view(3, stride)[:, :rows]
+        return cls(tokens, positions, slots, by_chunk.view(chunks, 4), tables)
+
+
+def pack(step: Step | None, block_tokens: int, padding: int = 0, scratch_block: int = 0) -> NDArray[np.int64]:
+    """Each row of padding is a sequence of one token, in the scratch block."""
+    chunks = step.chunks if step else []
+    rows = len(step.tokens) if step else 0
+    by_row = np.zeros((3, _aligned(rows + padding)), np.int64)
+    by_chunk = np.zeros((len(chunks) + padding, 4), np.int64)
+    by_row[2, rows:] = scratch_block * block_tokens
+    by_chunk[len(chunks) :, 0], by_chunk[len(chunks) :, 2] = np.arange(rows, rows + padding), 1
+    tables = [[scratch_block], *(chunk.sequence.blocks for chunk in chunks)]
+    *table_starts, length = accumulate(map(len, tables))
+    if step:
+        by_row[:, :rows] = step.tokens, step.positions, step.slots(block_tokens)
+        by_chunk[: len(chunks), :3], by_chunk[: len(chunks), 3] = step.spans(), table_starts
+    blocks = np.fromiter(chain.from_iterable(tables), np.int64, length)
+    return np.concatenate([by_row.ravel(), by_chunk.ravel(), blocks])
+
+
+def most_numbers(chunks: int, blocks_each: int) -> int:
+    """In the plan of a decoding step."""
+    return 3 * _aligned(chunks) + (4 + blocks_each) * chunks + 1
+
+
+def _aligned(count: int) -> int:
+    return count + -count % _ALIGNMENT

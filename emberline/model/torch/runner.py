@@ -1,0 +1,54 @@
+"""The runner that computes all sequences of a step in one row."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from emberline.engine.runner import Chunk
+from emberline.engine.sequence import Draw, Sequence
+from emberline.model.pools import Attend
+from emberline.model.torch.hardware import naming_out_of_memory
+from emberline.model.torch.sampling import sample, score
+from emberline.model.torch.step import Step
+
+Network = Callable[[Step], torch.Tensor]
+"""Computes a step on its KV pool, and gives the logits of the wanted rows."""
+
+
+class Decoder(Protocol):
+    """A network in torch. Its `forward` sees only tensors, so a CUDA graph can record it."""
+
+    def __call__(self, step: Step) -> torch.Tensor: ...
+
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor, wanted_rows: torch.Tensor, attend: Attend
+    ) -> torch.Tensor: ...
+
+
+class PackedRunner:
+    shares_prefixes = True
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    @naming_out_of_memory()
+    @torch.inference_mode()
+    def run(self, chunks: list[Chunk]) -> list[Draw]:
+        drawing = [chunk.sequence for chunk in chunks if chunk.catches_up]
+        scoring = [chunk for chunk in chunks if chunk.unscored]
+        sizes = [len(drawing), *(len(chunk.unscored) for chunk in scoring)]
+        next_logits, *prompt_logits = self.network(Step(chunks)).split(sizes)
+        for chunk, logits in zip(scoring, prompt_logits, strict=True):
+            score_prompt(chunk.sequence, logits)
+        return sample(next_logits, drawing)
+
+    def forget(self, sequence: Sequence) -> None:
+        """A sequence has nothing here but its blocks, which the scheduler owns."""
+
+
+def score_prompt(sequence: Sequence, logits: torch.Tensor) -> None:
+    """`logits` are those of its first unscored positions."""
+    start = sequence.unscored.start + 1
+    scores = score(logits, sequence.tokens[start : start + len(logits)], sequence.sampling.ranks)
+    sequence.prompt_scores = [*(sequence.prompt_scores or []), *scores]

@@ -1,0 +1,167 @@
+"""A checkpoint's tensors, by their part in the decoder."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+
+from emberline.model.lean.streaming import STORED_DTYPES, read_into
+from emberline.model.spec.config import Declined, LeanConfig
+
+_EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_NEIGHBOURS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # each set has one input
+
+
+class Linear(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+
+
+class Layer(NamedTuple):
+    attention_norm: torch.Tensor
+    query: Linear
+    key: Linear
+    value: Linear
+    query_norm: torch.Tensor | None
+    key_norm: torch.Tensor | None
+    output: Linear
+    mlp_norm: torch.Tensor
+    gate: Linear
+    up: Linear
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: torch.Tensor
+    layers: list[Layer]
+    norm: torch.Tensor
+    head: torch.Tensor
+
+
+class Checkpoint:
+    """Declines unless the files hold exactly the tensors that the config implies."""
+
+    def __init__(self, folder: Path, config: LeanConfig) -> None:
+        self._config = config
+        self._paths = _paths(folder)
+        self._files = {name: file for file in map(_open, self._paths) for name in file.keys()}  # noqa: SIM118
+        self._slices = {name: file.get_slice(name) for name, file in self._files.items()}
+        shapes = {name: tuple(each.get_shape()) for name, each in self._slices.items()}
+        expected = expected_shapes(config, has_head=_HEAD in shapes or not config.tie_word_embeddings)
+        if odd := shapes.items() ^ expected.items():
+            raise Declined(f"its tensor {min(odd)[0]} is not as expected")
+        if not {each.get_dtype() for each in self._slices.values()} <= STORED_DTYPES.keys():
+            raise Declined("it is quantised")
+
+    def bytes_in(self, dtype: torch.dtype | None) -> int:
+        """None: as they are stored."""
+        return sum(
+            math.prod(each.get_shape()) * (dtype or STORED_DTYPES[each.get_dtype()]).itemsize
+            for each in self._slices.values()
+        )
+
+    def mapped(self) -> Weights:
+        """The matrices stay in the files' own pages. Only the vectors are widened."""
+        stored = {name: file.get_tensor(name) for name, file in self._files.items()}
+        return self._assemble(
+            {name: each if each.dim() > 1 else each.float() for name, each in stored.items()}
+        )
+
+    def copied(self, device: torch.device, dtype: torch.dtype) -> Weights:
+        """Streamed, so that the host never holds the model. Layers that `joined` takes lie side by side."""
+        tensors: dict[str, torch.Tensor] = {}
+        for names in {_neighbours(name): None for name in self._slices}:
+            shapes = [self._slices[name].get_shape() for name in names]
+            rows = [shape[0] for shape in shapes]
+            whole = torch.empty(sum(rows), *shapes[0][1:], device=device, dtype=dtype)
+            tensors |= zip(names, whole.split(rows), strict=True)
+        read_into(tensors, self._paths)
+        return self._assemble(tensors)
+
+    def _assemble(self, tensors: dict[str, torch.Tensor]) -> Weights:
+        layers = [
+            _layer(tensors, f"model.layers.{index}.") for index in range(self._config.num_hidden_layers)
+        ]
+        return Weights(tensors[_EMBEDDING], layers, tensors[_NORM], tensors.get(_HEAD, tensors[_EMBEDDING]))
+
+
+def joined(*neighbours: Linear) -> Linear:
+    """Query, key and value, or gate and up, of copied weights, as one product. Nothing is copied."""
+    (weight, bias), rows = neighbours[0], sum(len(each.weight) for each in neighbours)
+    return Linear(
+        weight.as_strided((rows, weight.shape[1]), weight.stride()),
+        None if bias is None else bias.as_strided((rows,), (1,)),
+    )
+
+
+def _neighbours(name: str) -> tuple[str, ...]:
+    part = name.split(".")[-2]
+    parts = next((parts for parts in _NEIGHBOURS if part in parts), (part,))
+    return tuple(name.replace(part, each) for each in parts)
+
+
+def _paths(folder: Path) -> list[Path]:
+    index, whole = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    if whole.exists():
+        return [whole]
+    if not index.exists():
+        raise Declined("it has no safetensors")
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+
+
+def _open(path: Path) -> safe_open:
+    return safe_open(path, framework="pt")
+
+
+def _layer(tensors: dict[str, torch.Tensor], prefix: str) -> Layer:
+    def linear(name: str) -> Linear:
+        return Linear(tensors[f"{prefix}{name}_proj.weight"], tensors.get(f"{prefix}{name}_proj.bias"))
+
+    return Layer(
+        attention_norm=tensors[f"{prefix}input_layernorm.weight"],
+        query=linear("self_attn.q"),
+        key=linear("self_attn.k"),
+        value=linear("self_attn.v"),
+        query_norm=tensors.get(f"{prefix}self_attn.q_norm.weight"),
+        key_norm=tensors.get(f"{prefix}self_attn.k_norm.weight"),
+        output=linear("self_attn.o"),
+        mlp_norm=tensors[f"{prefix}post_attention_layernorm.weight"],
+        gate=linear("mlp.gate"),
+        up=linear("mlp.up"),
+        down=linear("mlp.down"),
+    )
+
+
+def expected_shapes(config: LeanConfig, *, has_head: bool) -> dict[str, tuple[int, ...]]:
+    hidden, inner, kind = config.hidden_size, config.intermediate_size, config.model_type
+    queries, keys = (
+        config.num_attention_heads * config.head_size,
+        config.num_key_value_heads * config.head_size,
+    )
+    output_bias = config.attention_bias and kind in ("llama", "qwen3")
+    input_bias, mlp_bias = output_bias or kind == "qwen2", config.mlp_bias and kind == "llama"
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if kind == "qwen3":
+        norms |= {"self_attn.q_norm": config.head_size, "self_attn.k_norm": config.head_size}
+    layer: dict[str, tuple[int, ...]] = {f"{name}.weight": (size,) for name, size in norms.items()}
+    for name, outputs, inputs, has_bias in [
+        ("self_attn.q", queries, hidden, input_bias),
+        ("self_attn.k", keys, hidden, input_bias),
+        ("self_attn.v", keys, hidden, input_bias),
+        ("self_attn.o", hidden, queries, output_bias),
+        ("mlp.gate", inner, hidden, mlp_bias),
+        ("mlp.up", inner, hidden, mlp_bias),
+        ("mlp.down", hidden, inner, mlp_bias),
+    ]:
+        layer[f"{name}_proj.weight"] = (outputs, inputs)
+        layer |= {f"{name}_proj.bias": (outputs,)} if has_bias else {}
+    table = (config.vocab_size, hidden)
+    layers = {
+        f"model.layers.{at}.{name}": layer[name] for at in range(config.num_hidden_layers) for name in layer
+    }
+    return layers | {_EMBEDDING: table, _NORM: (hidden,)} | ({_HEAD: table} if has_head else {})

@@ -1,0 +1,1 @@
+"""Runs a model through transformers' own modules: other architectures, embeddings and images."""

@@ -1,0 +1,89 @@
+"""Loads weights strictly. transformers makes up what is missing, and drops what it does not know."""
+
+import logging
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+from emberline.model.spec.checks import unknown_quantisation
+
+# Stored tensors without which a model says the same.
+_HARMLESS = re.compile(
+    r"""(^|\.)(
+        (inv_freq|cos_cached|sin_cached|position_ids|_float_tensor|_extra_state)$  # computed at the start
+        | (attn|attention)\.(bias|masked_bias|causal_mask)$  # masks
+        | (input|k|v|kv)_scale$  # for quantising activations and the cache, which we do not
+        | (pooler|v_head|value_head|multiple_choice_head)\.  # for training
+        | (mtp|medusa)\w*\.  # for drafting tokens
+        | (visual|vision_\w+|audio_\w+|multi_modal_projector|mm_projector)\.  # senses that go unused
+    )""",
+    re.VERBOSE,
+)
+
+# Its table of many lines says what is said here in one, and warns of what is harmless.
+logging.getLogger("transformers.modeling_utils").addFilter(lambda line: "LOAD REPORT" not in str(line.msg))
+
+
+def quantisation(config: Any) -> str | None:
+    """The method's name. One that transformers does not know is refused, since it would skip the scales."""
+    configs = (config, config.get_text_config(decoder=True))
+    stated = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
+    if not stated:
+        return None
+    if stated.get("load_in_4bit") or stated.get("load_in_8bit"):
+        return "bitsandbytes"
+    if (method := stated.get("quant_method")) not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+        raise ValueError(unknown_quantisation(method or "with no quant_method"))
+    return str(method)
+
+
+def read_model(kind: Any, source: str | Path, config: Any, *, headless: bool = False, **options: Any) -> Any:
+    """A `headless` model is read for its hidden states, so that whatever follows them may be there or not."""
+    method = quantisation(config)
+    try:
+        model, report = kind.from_pretrained(
+            source, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise ValueError("tensors that belong together, such as its experts', do not fit.") from error
+    missing = [name for name in report["missing_keys"] if not (headless and name.startswith("pooler."))]
+    unused = [name for name in report["unexpected_keys"] if not _is_spare(name, config, method)]
+    if headless:
+        body = tuple(f"{name}." for name, _ in model.named_children())
+        unused = [
+            name for name in unused if name.removeprefix(f"{model.base_model_prefix}.").startswith(body)
+        ]
+    check_tensors(type(model).__name__, missing, unused, report["mismatched_keys"])
+    return model.eval()
+
+
+def check_tensors(
+    user: str, missing: Collection[str], unused: Collection[str], misshaped: Collection[tuple[str, Any, Any]]
+) -> None:
+    """Each of `misshaped` is a name, the stored shape and the wanted one."""
+    shapes = [f"{name} is {list(stored)} and not {list(wanted)}" for name, stored, wanted in misshaped]
+    faults = [
+        f"{kind}: {min(names)}{f', and {len(names) - 1} more' * (len(names) > 1)}"
+        for kind, names in [("missing", missing), ("unused", unused), ("mis-shaped", shapes)]
+        if names
+    ]
+    if faults:
+        raise ValueError(
+            f"its tensors do not fit the {user} that its config describes ({'; '.join(faults)})."
+        )
+
+
+def _is_spare(name: str, config: Any, method: str | None) -> bool:
+    text = config.get_text_config(decoder=True)
+    # Some families store the layers that draft tokens as if they followed the last one.
+    drafting = getattr(text, "num_nextn_predict_layers", None) or 0
+    return bool(
+        _HARMLESS.search(name)
+        or any(f"layers.{text.num_hidden_layers + at}." in name for at in range(drafting))
+        or (method == "gptq" and name.endswith(".bias"))  # AutoGPTQ writes zeros for layers that have none
+    )

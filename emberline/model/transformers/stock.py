@@ -1,0 +1,109 @@
+"""The runner for every other model: each sequence alone, with the model's own cache."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from emberline.engine.runner import Chunk
+from emberline.engine.sequence import Draw, Sequence
+from emberline.model.torch.hardware import naming_out_of_memory
+from emberline.model.torch.runner import score_prompt
+from emberline.model.torch.sampling import sample
+
+_SCORED_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class _ComputedPrompt:
+    tokens: list[int]
+    images: object
+    cache: Any
+    logits: torch.Tensor
+
+
+class StockRunner:
+    """Feeds a model exactly as `generate()` does, the prompt whole and then a token at a time.
+
+    That is the only pattern that every architecture supports, so a prompt is computed when its last
+    chunk is scheduled. The block pool still accounts for the memory.
+    """
+
+    shares_prefixes = False
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._accepted = set(inspect.signature(model.forward).parameters)
+        self._states: dict[Sequence, dict[str, Any]] = {}  # what `generate()` carries from step to step
+        self._shared: _ComputedPrompt | None = None  # kept for the other choices of its request
+
+    @torch.inference_mode()
+    @naming_out_of_memory()
+    def run(self, chunks: list[Chunk]) -> list[Draw]:
+        sequences = [chunk.sequence for chunk in chunks if chunk.catches_up]
+        return [sample(self._next_logits(sequence), [sequence])[0] for sequence in sequences]
+
+    def forget(self, sequence: Sequence) -> None:
+        self._states.pop(sequence, None)
+
+    def _next_logits(self, sequence: Sequence) -> torch.Tensor:
+        if sequence in self._states:
+            return self._feed(sequence, self._states[sequence], only_last=True)
+        self._score(sequence)
+        shared, has_siblings = self._shared, sequence.choice < sequence.sampling.choices - 1
+        if shared and shared.tokens == sequence.tokens and shared.images is sequence.images:
+            self._states[sequence] = copy.deepcopy(shared.cache)
+            self._shared = shared if has_siblings else None
+            return shared.logits
+        state = self._states[sequence] = self._first_state(sequence)
+        logits = self._feed(sequence, state, only_last=False)
+        if has_siblings:
+            self._shared = _ComputedPrompt(
+                list(sequence.tokens), sequence.images, copy.deepcopy(state), logits
+            )
+        return logits
+
+    def _first_state(self, sequence: Sequence) -> dict[str, Any]:
+        model = self._model
+        # A model that cannot use the default cache makes its own kind.
+        has_default = model._supports_default_dynamic_cache()
+        cache = DynamicCache(config=model.config.get_text_config(decoder=True)) if has_default else None
+        state = {"cache": cache, "use_cache": True}
+        for name, value in (sequence.images or {}).items():
+            if name.endswith("token_type_ids"):  # after a preemption, the reply so far is prompt too
+                value = torch.nn.functional.pad(value, (0, sequence.output_length))
+            state[name] = value.to(model.device, model.dtype if value.is_floating_point() else None)
+        if "position_ids" in self._accepted:
+            state["position_ids"] = model._prepare_position_ids_for_generation(self._tokens(sequence), state)
+        return state
+
+    def _feed(self, sequence: Sequence, state: dict[str, Any], *, only_last: bool) -> torch.Tensor:
+        is_first = not only_last or state["cache"] is None  # a model with no cache reads all its tokens again
+        inputs = self._model.prepare_inputs_for_generation(
+            self._tokens(sequence),
+            next_sequence_length=None if is_first else 1,
+            is_first_iteration=is_first,
+            **state | ({"logits_to_keep": 1} if "logits_to_keep" in self._accepted else {}),
+        )
+        output = self._model(**inputs, return_dict=True)
+        state.update(self._model._update_model_kwargs_for_generation(output, state))
+        state["cache"] = output.get("cache")
+        if state["cache"] is not None:  # it holds what the model saw, and the pixels are large
+            for name in [name for name in state if name.startswith("pixel_")]:
+                del state[name]
+        logits: torch.Tensor = output.logits[:, -1]
+        return logits
+
+    def _score(self, sequence: Sequence) -> None:
+        """A pass over the prompt for each slice of it: slower than one pass, but the logits stay small."""
+        can_slice = "logits_to_keep" in self._accepted
+        while unscored := sequence.unscored[: _SCORED_AT_ONCE if can_slice else None]:
+            rows = {"logits_to_keep": torch.tensor(unscored)} if can_slice else {}
+            output = self._model(input_ids=self._tokens(sequence), use_cache=False, **rows)
+            score_prompt(sequence, output.logits[0, : len(unscored)])
+
+    def _tokens(self, sequence: Sequence) -> torch.Tensor:
+        return torch.tensor([sequence.tokens], device=self._model.device)

@@ -1,0 +1,158 @@
+"""Image-text models: their processor, and a runner for each kind of request."""
+
+import json
+from collections import UserDict
+from collections.abc import Callable, ItemsView, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from PIL import Image
+from transformers import AutoProcessor, ProcessorMixin
+
+from emberline.engine.runner import Chunk, Runner
+from emberline.engine.sequence import Draw, Sequence
+from emberline.model.pretrained.files import follow_tokenizer_json
+from emberline.model.transformers.images import read_images
+from emberline.protocol.request import invalid, unsupported
+from emberline.settings import Settings
+
+# Of what a processor makes of images, which may be 90 MB for the smallest.
+MAX_INPUT_BYTES = 768 * 2**20  # in one request
+MAX_HELD_BYTES = 256 * 2**20  # in all requests that wait or run
+
+_LOW_DETAIL = (512, 512)
+
+
+class _Remade(Mapping[str, Any]):
+    """Inputs for which there was no room. They are made again when the model is ready for them."""
+
+    def __init__(self, names: list[str], make: Callable[[], dict[str, Any]]) -> None:
+        self._names, self._make = names, make
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._make().items()
+
+    def __getitem__(self, name: str) -> Any:
+        return self._make()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class ImageReader:
+    """The processor is loaded by the first image, since text needs only the tokenizer."""
+
+    def __init__(self, source: str | Path, tokenizer: Any, settings: Settings) -> None:
+        self._source = source
+        self._trust = settings.trust_remote_code
+        # One request's images at a time, and on one thread, since malloc keeps freed memory for each.
+        self._thread = ThreadPoolExecutor(1, "images")
+        self._held: WeakValueDictionary[int, Mapping[str, Any]] = WeakValueDictionary()
+        self._markers = [_json(token)[1:-1] for token in tokenizer.get_added_vocab() if not token.isspace()]
+        if not tokenizer.chat_template:  # older checkpoints give it to the processor alone
+            tokenizer.chat_template = ProcessorMixin.get_processor_dict(source)[0].get("chat_template")
+
+    def __call__(self, arguments: dict[str, Any], urls: list[str]) -> tuple[list[int], Mapping[str, Any]]:
+        return self._thread.submit(self._admit, arguments, urls).result()
+
+    def _admit(self, arguments: dict[str, Any], urls: list[str]) -> tuple[list[int], Mapping[str, Any]]:
+        tokens, inputs = self._read(arguments, urls)
+        if sum(map(_bytes_in, [inputs, *self._held.values()])) > MAX_HELD_BYTES:
+            return tokens, _Remade(
+                list(inputs), lambda: self._thread.submit(self._read, arguments, urls).result()[1]
+            )
+        held = UserDict(inputs)  # a plain dict takes no weak reference
+        self._held[id(held)] = held
+        return tokens, held
+
+    def _read(self, arguments: dict[str, Any], urls: list[str]) -> tuple[list[int], dict[str, Any]]:
+        images = iter(read_images(urls))
+        conversation = [
+            turn | {"content": _parts(turn["content"], images)} for turn in arguments["conversation"]
+        ]
+        if len(urls) > 1:
+            self._check_size([part for turn in conversation for part in turn["content"] if "image" in part])
+        inputs = self._process(arguments | {"conversation": conversation}, self._marker_in(arguments))
+        inputs.pop("attention_mask", None)
+        return inputs.pop("input_ids")[0].tolist(), dict(inputs)
+
+    def _check_size(self, parts: list[dict[str, Any]]) -> None:
+        """Tries each image alone, since a processor does not tell beforehand how much it will make."""
+        alone = (self._processor.image_processor([part["image"]], return_tensors="pt") for part in parts)
+        if any(size > MAX_INPUT_BYTES for size in accumulate(map(_bytes_in, alone))):
+            why = f"this model makes more than {MAX_INPUT_BYTES >> 20} MiB of these images, so send fewer"
+            raise invalid("messages", why)
+
+    def _marker_in(self, arguments: dict[str, Any]) -> str | None:
+        given = _json(arguments | {"chat_template": None})
+        return next((marker for marker in self._markers if marker in given), None)
+
+    def _process(self, arguments: dict[str, Any], marker: str | None) -> Any:
+        """Some processors, such as SmolVLM's, fail when asked to sanitize, so they are asked only at need."""
+        options = {"sanitize_control_tokens": bool(marker), "return_dict": True, "return_tensors": "pt"}
+        try:
+            return self._processor.apply_chat_template(**arguments | options)
+        except (ValueError, NotImplementedError) as error:
+            if marker is None:
+                raise
+            why = f"spells the token {marker}, which this model cannot keep as text beside an image"
+            raise unsupported("messages", why) from error
+
+    @cached_property
+    def _processor(self) -> Any:
+        try:
+            processor = AutoProcessor.from_pretrained(self._source, trust_remote_code=self._trust)
+        except (ImportError, OSError, ValueError) as error:
+            cause = "it needs torchvision" if "torchvision" in str(error).lower() else str(error)[:200]
+            raise unsupported(
+                "messages", f"holds an image, but the image processor cannot load: {cause}"
+            ) from error
+        follow_tokenizer_json(getattr(processor, "tokenizer", processor), self._source)
+        return processor
+
+
+def _bytes_in(inputs: Mapping[str, Any]) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in inputs.values())
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _parts(content: Any, images: Any) -> list[dict[str, Any]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return [_shown(next(images), part["detail"]) if part["type"] == "image" else part for part in content]
+
+
+def _shown(image: Image.Image, detail: str | None) -> dict[str, Any]:
+    if detail == "low":
+        image.thumbnail(_LOW_DETAIL)
+    return {"type": "image", "image": image}
+
+
+class SplitRunner:
+    shares_prefixes = True  # of text: the scheduler shares nothing of a sequence with images
+
+    def __init__(self, text: Runner, images: Runner) -> None:
+        self.text, self._images = text, images
+
+    def run(self, chunks: list[Chunk]) -> list[Draw]:
+        draws = {}
+        for runner in (self.text, self._images):
+            if own := [chunk for chunk in chunks if self._runner(chunk.sequence) is runner]:
+                draws[runner] = iter(runner.run(own))
+        return [next(draws[self._runner(chunk.sequence)]) for chunk in chunks if chunk.catches_up]
+
+    def forget(self, sequence: Sequence) -> None:
+        self._runner(sequence).forget(sequence)
+
+    def _runner(self, sequence: Sequence) -> Runner:
+        return self.text if sequence.images is None else self._images

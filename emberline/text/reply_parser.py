@@ -1,0 +1,123 @@
+"""Sorts what a chat model writes into thinking, answer and tool calls, as it comes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from emberline.protocol.deltas import Delta
+from emberline.protocol.structure import Function
+from emberline.text.tool_formats import HERMES, THINKING, Dialect, read_calls
+
+_BARE_STARTS = ('{"name"', '{"type": "function"')
+
+
+@dataclass(frozen=True)
+class Markup:
+    """What to look for in the replies to one request."""
+
+    thinking_until: str | None = None  # the prompt has opened a thought, which this closes
+    may_think: bool = False
+    functions: list[Function] = field(default_factory=list)
+    dialect: Dialect | None = HERMES  # None: a grammar is in force, and markers in its strings are text
+    one_call: bool = False
+    template: dict[str, Any] | None = None  # the checkpoint's own account of its replies, which goes first
+    prompt_tail: str = ""
+
+    @property
+    def bare_starts(self) -> tuple[str, ...]:
+        """How a reply begins that is nothing but calls, with no marker."""
+        if self.dialect is None:
+            return tuple(f'{{"name": "{function.name}", "arguments": ' for function in self.functions)
+        return _BARE_STARTS if self.functions and self.dialect.bare else ()
+
+
+class MarkupReader:
+    """Holds back whatever may yet turn out to be a marker. Text that fails to be a call is answer."""
+
+    def __init__(self, markup: Markup) -> None:
+        self._markup = markup
+        self._text = ""
+        self._thought_end = markup.thinking_until
+        self._state: Callable[[Delta, bool], bool] = self._thinking if self._thought_end else self._starting
+        self._trim = bool(self._thought_end)  # the white space after a marker belongs to it
+        self._opener = ""
+        self._calls = 0
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._thought_end is not None
+
+    def read(self, delta: Delta) -> Delta:
+        self._text += delta.text
+        delta.text = ""
+        while self._state(delta, delta.finish_reason is not None):
+            pass
+        if self._calls and (delta.finish_reason == "stop" or self._markup.one_call):
+            delta.finish_reason = "tool_calls"
+        return delta
+
+    # Each state moves what it can from the held text into the delta, and says whether another has begun.
+
+    def _starting(self, delta: Delta, is_last: bool) -> bool:
+        markup, start = self._markup, self._text.lstrip()
+        thoughts = list(THINKING) if markup.may_think else []
+        bare = markup.bare_starts
+        if opener := next((each for each in thoughts if start.startswith(each)), None):
+            self._text, self._thought_end, self._trim = start.removeprefix(opener), THINKING[opener], True
+            self._state = self._thinking
+        elif start.startswith(bare):
+            self._state = self._calling
+        elif is_last or not any(each.startswith(start) for each in [*thoughts, *bare]):
+            self._state = self._answering
+        return self._state != self._starting
+
+    def _thinking(self, delta: Delta, is_last: bool) -> bool:
+        thought, has_ended = self._take_until(self._thought_end, is_last)
+        delta.reasoning += thought
+        if has_ended:
+            self._state, self._thought_end = self._starting, None
+        return has_ended
+
+    def _answering(self, delta: Delta, is_last: bool) -> bool:
+        dialect = self._markup.dialect
+        answer, has_ended = self._take_until(
+            dialect.opener if dialect and self._markup.functions else None, is_last
+        )
+        delta.text += answer
+        if has_ended and dialect:
+            self._state, self._opener = self._calling, dialect.opener
+        return has_ended
+
+    def _calling(self, delta: Delta, is_last: bool) -> bool:
+        markup = self._markup
+        closer = markup.dialect.closer if markup.dialect and self._opener else None
+        body, closed, rest = self._text.partition(closer) if closer else (self._text, "", "")
+        if not (closed or is_last):
+            return False
+        calls, unread = read_calls(body, markup.functions)
+        is_cut = delta.finish_reason == "length" and not closed
+        if not calls or (unread and not is_cut):
+            calls, unread = [], self._opener + body + closed
+        elif markup.one_call:
+            calls, unread = calls[:1], ""
+        delta.calls += calls
+        delta.text += unread
+        self._calls += len(calls)
+        self._state, self._text, self._trim = self._answering, rest, bool(calls)
+        return not (calls and markup.one_call)
+
+    def _take_until(self, marker: str | None, is_last: bool) -> tuple[str, bool]:
+        text = self._text.lstrip() if self._trim else self._text
+        if marker and marker in text:
+            before, _, self._text = text.partition(marker)
+            self._trim = True
+            return before.rstrip(), True
+        safe = len(text) if is_last or not marker else _safe_length(text, marker)
+        self._text, self._trim = text[safe:], self._trim and not safe
+        return text[:safe], False
+
+
+def _safe_length(text: str, marker: str) -> int:
+    """Up to the start of the marker that the text may end in, and the white space before that."""
+    starts = range(max(0, len(text) - len(marker)), len(text) + 1)
+    return len(text[: next(at for at in starts if marker.startswith(text[at:]))].rstrip())

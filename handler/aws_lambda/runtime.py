@@ -1,0 +1,80 @@
+"""Runs the app for one HTTP event, and passes on each piece of its reply as it is made."""
+
+import asyncio
+import gzip
+import json
+import logging
+import re
+from contextlib import AsyncExitStack
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Scope
+
+from handler.aws_lambda.runtime_api import Exchange, Invocation
+
+log = logging.getLogger(__name__)
+
+_PRELUDE_END = bytes(8)
+_LAST_WORD_SECONDS = 0.25
+_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?!\.0*[1-9]))", re.IGNORECASE)
+
+
+class StreamedCall:
+    """A function URL can hang on a streamed reply that has no body, so every reply gets one.
+
+    The status and headers wait for the body's first byte, since those of an empty reply must change.
+    """
+
+    def __init__(self, invocation: Invocation, body: bytes) -> None:
+        self._invocation = invocation
+        self._incoming: asyncio.Queue[Message] = asyncio.Queue()
+        self._incoming.put_nowait({"type": "http.request", "body": body})
+        self._connection = AsyncExitStack()
+        self._exchange: Exchange | None = None
+        self._status = 0
+        self._headers: dict[str, str] = {}
+
+    async def run(self, app: ASGIApp, scope: Scope) -> None:
+        # Managed Instances do not stop code at its deadline, so we do.
+        seconds = self._invocation.get_remaining_time_in_millis() / 1000 - _LAST_WORD_SECONDS
+        async with self._connection:
+            try:
+                async with asyncio.timeout(seconds):
+                    await app(scope, self._incoming.get, self._send)
+            except Exception as error:
+                if self._exchange is None and int(self._headers.get("content-length", 0)) <= 1:
+                    raise
+                log.warning("The reply to %s broke off: %s", self._invocation.aws_request_id, error)
+                # One byte cannot be taken for the whole of a reply that promised more.
+                await (self._exchange or await self._open(b"\n")).finish_with(error)
+                return
+            exchange = self._exchange or await self._open(self._stand_in_body(scope))
+            await exchange.finish()
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status = message["status"]
+            self._headers = dict(Headers(raw=message.get("headers", [])))
+            self._headers.pop("connection", None)  # the connection is Lambda's
+            # The first token may be a long way off, and an event stream always ends with a frame.
+            if self._headers.get("content-type", "").startswith("text/event-stream"):
+                await self._open(b"")
+        elif self._exchange:
+            await self._exchange.write(message.get("body", b""))
+        elif body := message.get("body"):
+            await self._open(body)
+
+    async def _open(self, body: bytes) -> Exchange:
+        prelude = {"statusCode": self._status, "headers": self._headers, "cookies": []}
+        self._exchange = await self._connection.enter_async_context(self._invocation.stream())
+        await self._exchange.write(json.dumps(prelude).encode() + _PRELUDE_END + body)
+        return self._exchange
+
+    def _stand_in_body(self, scope: Scope) -> bytes:
+        """An empty gzip stream, which the client decodes to no bytes at all, or failing that a line feed."""
+        body = b"\n"
+        if self._status == 200 and _ACCEPTS_GZIP.search(Headers(scope=scope).get("accept-encoding", "")):
+            body = gzip.compress(b"", mtime=0)
+            self._headers["content-encoding"] = "gzip"
+        self._headers["content-length"] = str(len(body))
+        return body

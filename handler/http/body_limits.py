@@ -1,0 +1,131 @@
+"""Limits on a request's body, applied before anything parses it."""
+
+import asyncio
+import json
+import re
+from array import array
+from itertools import accumulate, islice
+from tempfile import SpooledTemporaryFile
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from batch.storage.files import MAX_FILE_BYTES
+from batch.tables.rows import MAX_DEPTH
+from emberline.protocol.errors import InvalidRequest, Stalled, TooLarge
+from emberline.settings import Settings
+from handler.http.errors import error_response
+
+MAX_VALUES = 500_000  # parsed, each takes up to a hundred times its bytes
+MAX_FORM_BYTES = MAX_FILE_BYTES + 2**20
+
+_SPOOL_BYTES = 2**20
+_TAKES_FILES = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
+_MOST_SEARCHED = 100_000
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one level in, one level out
+
+
+class BodyLimits:
+    """Reads a body only when the route asks for it, so a route that takes none buffers none.
+
+    A file streams through on its way to the disk. Any other body is read whole, and then checked.
+    """
+
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Only POST routes take a body. A streamed reply to a GET calls `receive` too, but only to
+        # watch for a disconnect, and it drops whatever else arrives.
+        if scope["type"] != "http" or scope["method"] != "POST":
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        is_form = headers.get("content-type", "").lower().startswith("multipart/form-data")
+        is_file = is_form and _TAKES_FILES.fullmatch(scope["path"])
+        most = MAX_FORM_BYTES if is_file else self._settings.max_body_mb * 2**20
+        body = _Body(receive, most, self._settings.stall_seconds)
+        try:
+            if (declared := headers.get("content-length", "")).isdecimal():
+                body.check_size(int(declared))
+        except TooLarge as refusal:
+            await error_response(refusal)(scope, receive, send)
+        else:
+            await self._app(scope, body.receive_piece if is_file else body.receive_whole, send)
+
+
+class _Body:
+    def __init__(self, receive: Receive, most: int, patience: int) -> None:
+        self._receive, self._most, self._patience = receive, most, patience
+        self._size = 0
+        self._has_more = True
+
+    def check_size(self, size: int) -> None:
+        if size > self._most:
+            raise TooLarge(f"The body is over the limit of {self._most:,} bytes.", code="request_too_large")
+
+    async def receive_whole(self) -> Message:
+        message = await self.receive_piece()
+        if self._has_more:
+            # A large body waits on disk, so that senders who never finish cannot fill the memory.
+            with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+                spool.write(message.get("body", b""))
+                while self._has_more:
+                    message = await self.receive_piece()
+                    spool.write(message.get("body", b""))
+                if message["type"] == "http.request":
+                    spool.seek(0)
+                    message = {"type": "http.request", "body": spool.read()}
+        _check_json(message.get("body", b""))
+        return message
+
+    async def receive_piece(self) -> Message:
+        if not self._has_more:
+            return await self._receive()  # only a disconnect can come, at any time
+        try:
+            async with asyncio.timeout(self._patience):
+                message = await self._receive()
+        except TimeoutError:
+            raise Stalled(f"No more of the body came for {self._patience} s.", code="body_stalled") from None
+        self._has_more = message.get("more_body", False)
+        self._size += len(message.get("body", b""))
+        self.check_size(self._size)
+        return message
+
+
+def _check_json(body: bytes) -> None:
+    """By whole-buffer operations alone: a loop over the bytes would hold up every other call."""
+    if not json.detect_encoding(body).startswith("utf-8"):
+        raise InvalidRequest("The body cannot be parsed: send it as UTF-8.", code="invalid_json")
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_STRUCTURE)
+    if marks.count(b'"') > 4 * MAX_VALUES:  # more than a name and a string for each
+        raise _too_many_values()
+    structure = b"".join(marks.split(b'"')[::2])
+    steps = structure.translate(_STEPS, b",")
+    if max(accumulate(array("b", steps[: 2 * MAX_VALUES])), default=0) > MAX_DEPTH:
+        raise _too_deep(unescaped)
+    if structure.count(b",") + steps.count(1) > MAX_VALUES:
+        raise _too_many_values()
+
+
+def _too_deep(unescaped: bytes) -> InvalidRequest:
+    """Names the field, if that is found soon."""
+    depth, field = 0, ""
+    for match in islice(re.finditer(rb'"([^"]*)"|([\[{])|[\]}]', unescaped), _MOST_SEARCHED):
+        if match[1] is None:
+            depth += 1 if match[2] else -1
+        elif depth == 1:
+            field = match[1][:64].decode(errors="replace")
+        if depth > MAX_DEPTH:
+            break
+    param = field if field and depth > MAX_DEPTH else None
+    place = f", in '{param}'" if param else ""
+    message = f"The body cannot be parsed: it is nested more than {MAX_DEPTH} levels deep{place}."
+    return InvalidRequest(message, param=param, code="nested_too_deep")
+
+
+def _too_many_values() -> TooLarge:
+    return TooLarge(f"The body holds more than {MAX_VALUES:,} JSON values.", code="request_too_large")

@@ -1,0 +1,108 @@
+"""/v1/files and /v1/uploads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Form, Query, Response, UploadFile
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from batch.api.uploads import Uploads
+from batch.storage import Depot, ids
+from batch.storage.files import Files, content_key
+from batch.storage.store import attachment, chunks_of, read_chunks
+from emberline.protocol.files import (
+    FileCreate,
+    FileDeleted,
+    FileObject,
+    Upload,
+    UploadComplete,
+    UploadCreate,
+    UploadPart,
+)
+from emberline.protocol.pages import Page
+from handler.http.errors import upload_failed
+
+_REDIRECT_ABOVE_BYTES = 4 * 2**20  # in base64, anything larger nears the 6 MB of a Lambda reply
+
+
+def file_routes(depot: Depot) -> APIRouter:
+    router, files = APIRouter(prefix="/v1/files"), Files(depot)
+
+    @router.post("")
+    def create_file(
+        file: UploadFile,
+        purpose: Annotated[str, Form()],
+        seconds: Annotated[str | None, Form(alias="expires_after[seconds]")] = None,
+    ) -> FileObject:
+        fields = {
+            "filename": file.filename,
+            "purpose": purpose,
+            "expires_after": seconds and {"seconds": seconds},
+        }
+        with _storing():
+            return files.create(FileCreate.parse(fields), chunks_of(file.file))
+
+    @router.get("")
+    def list_files(
+        after: Annotated[str | None, Query(pattern=ids.id_pattern(ids.FILE))] = None,
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
+        order: Literal["asc", "desc"] = "desc",
+        purpose: str | None = None,
+    ) -> Page[FileObject]:
+        wanted = (file for file in files.listing(after, order) if purpose in (None, file.purpose))
+        return Page[FileObject].of(wanted, limit)
+
+    @router.get("/{file_id}")
+    def get_file(file_id: str) -> FileObject:
+        return files.get(file_id)
+
+    @router.delete("/{file_id}")
+    def delete_file(file_id: str) -> FileDeleted:
+        files.delete(file_id)
+        return FileDeleted(id=file_id)
+
+    @router.get("/{file_id}/content")
+    def download_file(file_id: str) -> Response:
+        file = files.get(file_id)
+        key = content_key(file.id)
+        if file.bytes > _REDIRECT_ABOVE_BYTES and (link := depot.store.download_url(key, file.filename)):
+            return JSONResponse({"url": link}, 307, {"Location": link})
+        headers = {"Content-Length": str(file.bytes), "Content-Disposition": attachment(file.filename)}
+        return StreamingResponse(read_chunks(depot.store, key), 200, headers, "application/octet-stream")
+
+    return router
+
+
+def upload_routes(depot: Depot) -> APIRouter:
+    router, uploads = APIRouter(prefix="/v1/uploads"), Uploads(depot)
+
+    @router.post("")
+    def create_upload(body: UploadCreate) -> Upload:
+        with _storing():
+            return uploads.create(body)
+
+    @router.post("/{upload_id}/parts")
+    def add_part(upload_id: str, data: UploadFile) -> UploadPart:
+        with _storing():
+            return uploads.add_part(upload_id, chunks_of(data.file))
+
+    @router.post("/{upload_id}/complete")
+    def complete_upload(upload_id: str, body: UploadComplete) -> Upload:
+        with _storing():
+            return uploads.complete(upload_id, body)
+
+    @router.post("/{upload_id}/cancel")
+    def cancel_upload(upload_id: str) -> Upload:
+        return uploads.cancel(upload_id)
+
+    return router
+
+
+@contextmanager
+def _storing() -> Iterator[None]:
+    """A folder fails with OSError. S3's failures are already a 503 that names the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise upload_failed(error) from error
