@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine, Token
+from emberline.engine.runner import LoadedModel
 from emberline.engine.sequence import Sampling, Sequence
 from emberline.model.loading import load_model
 from emberline.model.torch import hardware

@@ -28,12 +28,12 @@ from batch.client.progress import summary
 from batch.storage import Depot
 from batch.storage.files import Files, content_key
 from batch.worker import off_loop
-from batch.worker.polling import keep_sweeping, poll
-from batch.worker.worker import Worker
+from batch.worker.worker import Worker, keep_sweeping, poll
 from emberline.backends import Backend
+from emberline.protocol.base import Priority
 from emberline.protocol.batches import Batch, BatchCreate
-from emberline.protocol.chat_reply import ChatReply
-from emberline.protocol.deltas import Delta, Events, Priority, Usage
+from emberline.protocol.chat import ChatReply
+from emberline.protocol.deltas import Delta, Events, Usage
 from emberline.protocol.files import FileCreate
 from emberline.service import Service
 from emberline.settings import Settings

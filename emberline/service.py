@@ -2,21 +2,18 @@
 
 from emberline.backends import Backend
 from emberline.backends.builtin.backend import BuiltinBackend
-from emberline.backends.fallback import FallbackBackend
+from emberline.backends.gpu_function import FallbackBackend
 from emberline.metrics import Load
 from emberline.model.spec.fingerprint import Fingerprinter
+from emberline.protocol.base import BackendRequest, Priority, Reply
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
-from emberline.protocol.deltas import Priority
 from emberline.protocol.embeddings import EmbeddingRequest
 from emberline.protocol.errors import InvalidRequest
-from emberline.protocol.generation import GenerationRequest
+from emberline.protocol.generation import GenerationRequest, TranslatedRequest
 from emberline.protocol.inference import InferenceRequest
 from emberline.protocol.models import ModelNames
-from emberline.protocol.reply import Reply
-from emberline.protocol.request import BackendRequest
 from emberline.protocol.responses import ResponsesRequest
-from emberline.protocol.translated import TranslatedRequest
 from emberline.settings import Settings
 
 Request = BackendRequest | TranslatedRequest

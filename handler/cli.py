@@ -8,14 +8,13 @@ import typer
 
 from batch.client.cli import app as batch_commands
 from batch.client.commands import FAULT, REFUSED
-from batch.storage import Depot
-from batch.worker.polling import work_until_signalled
+from batch.storage import Depot, check_depot
+from batch.worker.worker import work_until_signalled
 from emberline import logs
 from emberline.flags import with_settings
 from emberline.model.spec import files
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
 from emberline.settings import SERVER_ONLY, Settings
-from handler.preflight import check_depot
 from infra.cli import app as infra_commands
 
 app = typer.Typer(
@@ -62,7 +61,7 @@ def doctor(settings: Settings) -> None:
 @app.command("lambda")
 def lambda_runtime() -> None:
     """Serve Lambda's calls, with real streaming. The EMBERLINE_* variables hold its settings."""
-    from handler.runtime.loop import run_runtime
+    from handler.aws_lambda.runtime import run_runtime
 
     run_runtime()
 

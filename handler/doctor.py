@@ -7,16 +7,14 @@ import uuid
 from collections.abc import Callable
 from contextlib import closing
 
-from batch.storage import Depot, ids
+from batch.storage import Depot, check_store, ids
 from batch.storage.messages import Advance
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
 from emberline.service import Service
-from emberline.settings import Settings
+from emberline.settings import Settings, short_key_warning
 from handler.http.auth import with_secret_key
 from handler.http.server import listen
-from handler.preflight import check_store
-from infra.keys import short_key_warning
 
 _LEAST_FREE_MB = 256
 

@@ -13,10 +13,9 @@ from emberline import aws
 from emberline.model.spec import files
 from emberline.model.spec.size import weigh
 from emberline.protocol.errors import EmberlineError, SetupError, Unavailable
-from emberline.settings import Settings
-from infra import images, parameters
+from emberline.settings import Settings, short_key_warning
+from infra import images, stacks
 from infra.account import Account
-from infra.keys import short_key_warning
 from infra.options import ECR_IMAGE, FRONT_SETTINGS, MODEL_SETTINGS, Options, Weights
 from infra.sizing import GB, Gpu, fit
 from infra.stacks import Stacks
@@ -53,7 +52,7 @@ class _Deployment:
     def __init__(self, options: Options, settings: Settings) -> None:
         self.options, self.settings = options, settings
         self.model_places = [settings.model] if settings.model.startswith("s3://") else []
-        parameters.check_places([*self.model_places, *settings.input_prefixes])
+        stacks.check_places([*self.model_places, *settings.input_prefixes])
         self.footprint = weigh(settings)
         self.sizing = sizing = fit(self.footprint, options, settings)
         runs_on = f"a {sizing.gpu.memory_gb} GB GPU" if sizing.gpu else f"a function of {sizing.memory_mb} MB"
@@ -194,7 +193,7 @@ class _Deployment:
             "MaxGpus": options.gpus,
             "MaxVcpus": gpu.instance_vcpus * (options.gpus + 1),
             "MaxShards": self._max_shards(),
-            "Readable": parameters.readable(self.account.partition, self.model_places),
+            "Readable": stacks.readable(self.account.partition, self.model_places),
             "Zones": ",".join(self.zones) or ",",
             "Subnets": ",".join(options.subnet),
             "SecurityGroups": ",".join(options.security_group),
@@ -209,10 +208,10 @@ class _Deployment:
             "MemoryMb": self.sizing.memory_mb,
             "MaxCalls": self.reserved_calls,
             "MaxShards": self._max_shards(),
-            "Readable": parameters.readable(self.account.partition, places),
+            "Readable": stacks.readable(self.account.partition, places),
             "AlarmTopic": self.options.alarm_topic or "",
             "GpuFunction": self.outputs.get("GpuFunction", ""),
-            **parameters.from_settings(self.settings, FRONT_SETTINGS),
+            **stacks.from_settings(self.settings, FRONT_SETTINGS),
         }
         self.outputs = self._apply_within_memory_cap(self._shared_parameters() | own)
         if not self.sizing.gpu and (stack := self.stacks.find("gpu")):
@@ -254,5 +253,5 @@ class _Deployment:
             **{name: self.storage[name] for name in ("Bucket", "JobsUrl", "JobsArn", "WorkUrl", "WorkArn")},
             "Model": self.model_url,
             "ModelName": self.settings.names.id,
-            **parameters.from_settings(self.settings, MODEL_SETTINGS),
+            **stacks.from_settings(self.settings, MODEL_SETTINGS),
         }

@@ -1,7 +1,8 @@
 """A deployment's CloudFormation stacks: one for each template, named NAME-TEMPLATE."""
 
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
@@ -12,6 +13,7 @@ from botocore.exceptions import ClientError
 
 from emberline import aws
 from emberline.protocol.errors import EmberlineError, SetupError
+from emberline.settings import Settings
 
 _POLL_SECONDS = 5
 _TAG = "emberline"
@@ -132,3 +134,28 @@ class Stacks:
 def _begins_operation(event: dict[str, Any], stack: Stack) -> bool:
     starts = ("CREATE_IN_PROGRESS", "UPDATE_IN_PROGRESS", "DELETE_IN_PROGRESS")
     return event["LogicalResourceId"] == stack.name and event["ResourceStatus"] in starts
+
+
+def from_settings(settings: Settings, names: Iterable[str]) -> dict[str, str]:
+    """A setting that was not given is passed empty, and so keeps its default."""
+    given = settings.model_dump(include=settings.model_fields_set)
+    return {name.title().replace("_", ""): _as_text(given.get(name, "")) for name in names}
+
+
+def readable(partition: str, places: Iterable[str]) -> str:
+    """The ARNs that a role needs to list and read these s3:// places."""
+    arns = []
+    for place in places:
+        bucket, prefix = aws.split_s3_url(place)
+        arns += [f"arn:{partition}:s3:::{bucket}", f"arn:{partition}:s3:::{bucket}/{prefix}*"]
+    return ",".join(dict.fromkeys(arns))
+
+
+def check_places(places: Iterable[str]) -> None:
+    for place in places:
+        if special := re.search(r"[*?$,]", place):
+            raise SetupError(f"{place!r} cannot be granted to a role, where {special[0]!r} has a meaning.")
+
+
+def _as_text(value: object) -> str:
+    return ",".join(value) if isinstance(value, tuple) else str(value)

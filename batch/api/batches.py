@@ -8,8 +8,7 @@ from batch.api.inputs import Source, find_source
 from batch.pipeline.advance import launch
 from batch.pipeline.ledger import ORDERS, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
-from batch.pipeline.status import current_status
-from batch.pipeline.tally import read_progress
+from batch.pipeline.status import current_status, read_progress
 from batch.storage import DAY, Depot, ids
 from batch.storage.files import Files, content_key
 from batch.storage.messages import Advance

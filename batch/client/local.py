@@ -10,8 +10,7 @@ from batch.pipeline.dispatch import dispatch_again
 from batch.pipeline.sweep import sweep
 from batch.storage import Depot
 from batch.storage.queue import SqliteQueue
-from batch.worker.polling import poll, stop_on_signals
-from batch.worker.worker import Worker
+from batch.worker.worker import Worker, poll, stop_on_signals
 from emberline.protocol.batches import Batch
 from emberline.service import Service
 from emberline.settings import Settings

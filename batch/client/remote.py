@@ -13,8 +13,8 @@ from batch.storage.store import stream_of
 from emberline.model.spec.fingerprint import fingerprint_of
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.errors import InvalidRequest, NotFound, SetupError, Unavailable
+from emberline.protocol.files import Page
 from emberline.protocol.models import Fingerprint
-from emberline.protocol.pages import Page
 
 _PART_BYTES = 4 * 2**20  # fits in a Lambda request, even in base64
 _PAUSES = (0.5, 1, 2, 4, 8)

@@ -2,18 +2,24 @@
 
 import logging
 
-from batch.pipeline.assemble import assemble, refuse, wrap_up
 from batch.pipeline.dispatch import send_first
-from batch.pipeline.ledger import Ledger, Manifest, Order
+from batch.pipeline.ledger import Ledger, Manifest, Order, Result, Verdict
 from batch.pipeline.plan import plan
 from batch.pipeline.shard_log import ShardLog
-from batch.pipeline.tally import read_progress
-from batch.storage import Depot
+from batch.pipeline.status import Progress, Tally, describe, read_progress
+from batch.storage import DAY, Depot, ids
+from batch.storage.files import Files, content_key
 from batch.storage.messages import Advance
+from batch.storage.retention import dispose_of
+from batch.storage.store import read_chunks
+from batch.tables.jsonl import dump_line
 from emberline import logs
-from emberline.protocol.batches import Batch
+from emberline.protocol.batches import Batch, BatchErrors
+from emberline.protocol.files import FileObject
 
 log = logging.getLogger(__name__)
+
+_LONGER_THAN_ANY_MESSAGE = 15 * DAY
 
 
 def launch(depot: Depot, order: Order) -> None:
@@ -61,3 +67,69 @@ def _finish(depot: Depot, ledger: Ledger, order: Order, manifest: Manifest) -> B
         shard_log.close(verdict.ending)
         shard_log.seal(ledger.lines(manifest, shard))
     return assemble(depot, order, manifest, verdict, read_progress(ledger))
+
+
+def assemble(depot: Depot, order: Order, manifest: Manifest, verdict: Verdict, progress: Progress) -> Batch:
+    """A repeat skips each file that is already whole."""
+    batch = describe(order, manifest, verdict, progress.total)
+    batch.output_file_id = _join(depot, order, verdict, progress, succeeded=True)
+    batch.error_file_id = _join(depot, order, verdict, progress, succeeded=False)
+    return batch.model_copy(update={"status": verdict.ending, f"{verdict.ending}_at": depot.now()})
+
+
+def refuse(depot: Depot, order: Order, manifest: Manifest, verdict: Verdict) -> Batch:
+    ending = "cancelled" if verdict.ending == "cancelled" else "failed"
+    failure = {"status": ending, f"{ending}_at": depot.now(), "errors": BatchErrors(data=manifest.errors)}
+    return describe(order, manifest, verdict, Tally()).model_copy(update=failure)
+
+
+def wrap_up(depot: Depot, ledger: Ledger, order: Order, batch: Batch) -> None:
+    """What is left to do after the end record. The batch stays among the open ones until it is done."""
+    if order.outbox:
+        _deliver(depot, order.outbox, batch)
+    now = depot.now()
+    dispose_of(depot.store, ledger.work, at=now + DAY)
+    # A message that finds no order is dropped, so the order goes first and the end record last.
+    everything = filter(None, [ledger.order_key, ledger.open_key, order.identity, ledger.work, ledger.state])
+    dispose_of(depot.store, *everything, at=now + max(depot.retention_seconds, _LONGER_THAN_ANY_MESSAGE))
+    depot.store.delete([ledger.open_key])
+
+
+def _join(depot: Depot, order: Order, verdict: Verdict, progress: Progress, *, succeeded: bool) -> str | None:
+    ledger = Ledger(depot.store, order.id)
+    keys = [
+        ledger.result_key(shard, succeeded=succeeded)
+        for shard, tally in sorted(progress.tallies.items())
+        if (tally.completed if succeeded else tally.failed)
+    ]
+    if not keys:
+        return None
+    filename = f"{order.id}_{'output' if succeeded else 'error'}.jsonl"
+    file = FileObject(
+        id=ids.new_id(ids.FILE, verdict.at, derived_from=filename),
+        bytes=0,
+        created_at=depot.now(),
+        expires_at=depot.now() + (order.output_seconds or depot.retention_seconds),
+        filename=filename,
+        purpose="batch_output",
+    )
+    return Files(depot).put(file, read_chunks(depot.store, *keys)).id
+
+
+def _deliver(depot: Depot, outbox: str, batch: Batch) -> None:
+    store = depot.store
+    files = {"output.jsonl": batch.output_file_id, "errors.jsonl": batch.error_file_id}
+    contents = {name: content_key(file_id) for name, file_id in files.items() if file_id}
+    if outbox.endswith("/"):
+        for name, key in contents.items():
+            store.write_stream(outbox + name, read_chunks(store, key))
+        store.write(f"{outbox}batch.json", dump_line(batch.model_dump()))  # last: it says that all is there
+    elif batch.errors:
+        fault = batch.errors.data[0]
+        store.write(outbox, Result.unanswered(0, fault.code, fault.message).row(batch.id, _job_id(outbox)))
+    else:
+        store.write_stream(outbox, read_chunks(store, *contents.values()))
+
+
+def _job_id(outbox: str) -> str:
+    return outbox.rpartition("/")[2].removesuffix(".json")

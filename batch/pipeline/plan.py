@@ -6,8 +6,7 @@ from dataclasses import asdict
 
 from pydantic_core import to_json
 
-from batch.pipeline.attempts import Attempt, Attempts
-from batch.pipeline.blame import STRIKES_ALONE
+from batch.pipeline.blame import STRIKES_ALONE, Attempt, Attempts
 from batch.pipeline.ledger import Ledger, Line, Manifest, Order, Shard
 from batch.pipeline.validation import MAX_ERRORS, check_lines, find_endpoint
 from batch.storage import Depot

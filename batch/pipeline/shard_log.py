@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from batch.pipeline.blame import Blame
-from batch.pipeline.ledger import Ending, Ledger, Line
-from batch.pipeline.results import Result
-from batch.pipeline.tally import Tally, drop_open_tallies, post_tally
+from batch.pipeline.ledger import Ending, Ledger, Line, Result
+from batch.pipeline.status import Tally, drop_open_tallies, post_tally
 from batch.storage.records import Record
 
 

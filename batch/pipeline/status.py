@@ -1,8 +1,100 @@
 """A batch as the API shows it. Nothing here reads results."""
 
-from batch.pipeline.ledger import Ledger, Manifest, Order, Verdict
-from batch.pipeline.tally import Tally, read_progress
+import re
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+from batch.pipeline.ledger import Ledger, Manifest, Order, Result, Verdict
+from batch.storage.records import Record
+from emberline.protocol.base import token_count
 from emberline.protocol.batches import Batch, BatchUsage, RequestCounts
+
+# The first release stored any `usage` that an upstream gave, so names hold the likes of -1, 3.0 and 1e-07.
+_DASH = re.compile(r"(?<=[^-e])-")
+
+
+@dataclass(frozen=True)
+class Tally:
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+
+    @staticmethod
+    def of(results: Iterable[Result]) -> "Tally":
+        return Tally.sum(map(_count, results))
+
+    @staticmethod
+    def sum(tallies: Iterable["Tally"]) -> "Tally":
+        return Tally(*map(sum, zip(*(vars(tally).values() for tally in tallies), strict=True)))
+
+    @property
+    def done(self) -> int:
+        return self.completed + self.failed
+
+
+@dataclass(frozen=True)
+class Progress:
+    tallies: dict[int, Tally]
+    sealed: set[int]  # shards whose result is written
+
+    @property
+    def total(self) -> Tally:
+        return Tally.sum(self.tallies.values())
+
+    def unsealed(self, shards: int) -> list[int]:
+        return [shard for shard in range(shards) if shard not in self.sealed]
+
+
+def post_tally(ledger: Ledger, shard: int, tally: Tally, *, sealed: bool) -> None:
+    # "open" sorts before "sealed", so a listing that misses the deleted ones still meets their successor.
+    counts = "-".join(map(str, astuple(tally)))
+    Record().overwrite(ledger.store, f"{_prefix(ledger, shard)}{'sealed' if sealed else 'open'}-{counts}")
+
+
+def drop_open_tallies(ledger: Ledger, shard: int) -> None:
+    ledger.store.delete(ledger.store.keys(f"{_prefix(ledger, shard)}open-"))
+
+
+def is_sealed(ledger: Ledger, shard: int) -> bool:
+    return any(ledger.store.keys(f"{_prefix(ledger, shard)}sealed-"))
+
+
+def read_progress(ledger: Ledger) -> Progress:
+    progress = Progress({}, set())
+    for key in ledger.store.keys(f"{ledger.work}tally/"):
+        *_, folder, name = key.split("/")
+        state, *counts = _DASH.split(name)
+        shard, tally = int(folder), Tally(*map(token_count, counts))
+        if tally.done >= progress.tallies.get(shard, Tally()).done:
+            progress.tallies[shard] = tally
+        if state == "sealed":
+            progress.sealed.add(shard)
+    return progress
+
+
+def _prefix(ledger: Ledger, shard: int) -> str:
+    return f"{ledger.work}tally/{shard:06d}/"
+
+
+def _count(result: Result) -> Tally:
+    if not result.succeeded:
+        return Tally(failed=1)
+    usage = _part(result.body, "usage")
+    # The Responses API has names of its own for the same counts.
+    given, made = ("input", "output") if "input_tokens" in usage else ("prompt", "completion")
+    return Tally(
+        completed=1,
+        input_tokens=token_count(usage.get(f"{given}_tokens")),
+        output_tokens=token_count(usage.get(f"{made}_tokens")),
+        cached_tokens=token_count(_part(usage, f"{given}_tokens_details").get("cached_tokens")),
+    )
+
+
+def _part(whole: dict[str, Any], name: str) -> dict[str, Any]:
+    return part if isinstance(part := whole.get(name), dict) else {}
 
 
 def current_status(ledger: Ledger, order: Order) -> Batch:

@@ -10,11 +10,11 @@ from batch.pipeline.advance import advance, launch
 from batch.pipeline.dispatch import due_shards, send_shards
 from batch.pipeline.ledger import OPEN, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
-from batch.pipeline.tally import read_progress
-from batch.queue import Queue
+from batch.pipeline.status import read_progress
 from batch.storage import Depot
 from batch.storage.files import content_key
 from batch.storage.messages import Advance
+from batch.storage.queue import Queue
 from batch.storage.records import Record
 from batch.storage.retention import delete_what_is_due
 from emberline import logs

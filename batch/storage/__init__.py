@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from batch.queue import Queue
 from batch.storage.folder import FolderStore
 from batch.storage.messages import RunShard, Signal
-from batch.storage.queue import SqliteQueue
+from batch.storage.queue import Queue, SqliteQueue
 from batch.storage.store import Store
+from emberline.protocol.errors import SetupError, Unavailable
 from emberline.settings import Settings
 
 DAY = 86400
+
+_ABSENT = ("NoSuchBucket", "QueueDoesNotExist", "AWS.SimpleQueueService.NonExistentQueue")
 
 
 @dataclass(frozen=True)
@@ -56,3 +58,27 @@ def open_store(location: str, link_endpoint: str | None = None) -> Store:
     from batch.storage.s3 import S3Store
 
     return S3Store(location, link_endpoint)
+
+
+def check_store(depot: Depot) -> None:
+    if depot.store.url.startswith("s3://") and _is_absent(lambda: next(depot.store.keys("open/"), None)):
+        raise SetupError(f"The bucket of {depot.store.url} does not exist. Create it, or correct --store.")
+
+
+def check_depot(depot: Depot) -> Depot:
+    check_store(depot)
+    urls = {"--queue-url": depot.settings.queue_url, "--work-queue-url": depot.settings.work_queue_url}
+    for (flag, url), queue in zip(urls.items(), (depot.jobs, depot.work), strict=True):
+        if url and _is_absent(queue.depth):
+            raise SetupError(f"The queue {url} does not exist. Create it, or correct {flag}.")
+    return depot
+
+
+def _is_absent(look: Callable[[], object]) -> bool:
+    """Any other fault may pass, and live calls need neither the store nor the queue."""
+    try:
+        look()
+    except Unavailable as error:
+        response = getattr(error.__cause__, "response", None) or {}
+        return response.get("Error", {}).get("Code") in _ABSENT
+    return False

@@ -1,13 +1,13 @@
-"""A SQLite file as the queue, shared by the processes of one machine."""
+"""The queue's contract, and the SQLite queue that stands in for SQS on one machine."""
 
 import sqlite3
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-
-from batch.queue import Delivery
+from typing import Protocol
 
 _IDLE_SECONDS = 0.1
 _SCHEMA = """
@@ -22,6 +22,30 @@ UPDATE messages SET visible_at = :now + :hide, receipt = :receipt
 WHERE id = (SELECT id FROM messages WHERE visible_at <= :now ORDER BY visible_at, id LIMIT 1)
 RETURNING body
 """
+
+
+@dataclass(frozen=True)
+class Delivery:
+    queue: "Queue"
+    body: str
+    receipt: str
+
+
+class Queue(Protocol):
+    """Delivers at least once, in no promised order."""
+
+    def send(self, bodies: Iterable[str]) -> None: ...
+
+    def receive(self, hide_seconds: int) -> Delivery | None:
+        """Wait a little for a message. Unless it is deleted, it comes again after `hide_seconds`."""
+
+    def hide(self, receipt: str, seconds: int) -> None:
+        """Set when a received message comes again, counted from now."""
+
+    def delete(self, receipt: str) -> None: ...
+
+    def depth(self) -> int:
+        """Roughly how many messages there are, hidden ones included."""
 
 
 class SqliteQueue:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from batch.queue import Delivery
+from batch.storage.queue import Delivery
 from emberline import aws
 from emberline.protocol.errors import Unavailable
 

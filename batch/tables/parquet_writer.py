@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batch.formats.columns import cell_text
 from batch.tables.jsonl import dump_line
+from batch.tables.rows import cell_text
 
 _ROW_GROUP_BYTES = 4 * 1024 * 1024
 _LARGEST_EXACT_FLOAT = 2**53

@@ -1,14 +1,28 @@
 """The options that go into each request of a file, under each endpoint's own names."""
 
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from emberline.protocol.structure import Choices, JsonObject
+from emberline.protocol.generation import Choices, JsonObject
 
 Fields = dict[str, Any]
 
 _STRUCTURES = ("response_format", "structured_outputs", "guided_json", "guided_choice", "guided_regex")
+
+BRACE_ADVICE = "For a literal brace, write {{ or }}."
+
+_TOKEN = re.compile(
+    r"""
+      (?P<json>   \{ (?=\s*["']) )
+    | \{ (?P<column> \s*+ [^{}]++ ) \}
+    | \{\{ | \{\s*\} | [{}] | [^{}]+
+    """,
+    re.VERBOSE,
+)
 
 
 class Recipe(BaseModel):
@@ -106,3 +120,50 @@ def _filled_within(body: Fields, key: str, **defaults: object) -> Fields:
     return (
         body | {key: filled} if isinstance(inner, dict) and (filled := _filled(inner, **defaults)) else body
     )
+
+
+@dataclass(frozen=True)
+class Template:
+    """`texts` has one more item than `columns`, which stand between them."""
+
+    texts: tuple[str, ...]
+    columns: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, template: str) -> Self:
+        """Raises ValueError for a stray brace, or if no column is named.
+
+        A brace before a quote opens a JSON example, whose own braces need no doubling.
+        """
+        texts: list[list[str]] = [[]]
+        columns = []
+        position = json_depth = 0
+        while match := _TOKEN.match(template, position):
+            token, position = match[0], match.end()
+            if match["column"]:
+                columns.append(match["column"].strip())
+                texts.append([])
+                continue
+            if match["json"]:
+                json_depth += 1
+            elif token == "}" and json_depth:
+                json_depth -= 1
+            elif token == "}" and template.startswith("}", position):
+                position += 1
+            elif token == "{{":
+                token = "{"
+            elif token in ("{", "}") or (token.startswith("{") and not json_depth):
+                where = f"at character {match.start() + 1}"
+                raise ValueError(f"The template has a stray {token} {where}. {BRACE_ADVICE}")
+            texts[-1].append(token)
+        if not columns:
+            raise ValueError("The template names no column, so every row would be the same. Add a {column}.")
+        return cls(tuple(map("".join, texts)), tuple(columns))
+
+    def filled_length(self, values: Mapping[str, str]) -> int:
+        return sum(map(len, self.texts)) + sum(len(values[column]) for column in self.columns)
+
+    def fill(self, values: Mapping[str, str]) -> str:
+        """`values` has the text of each of `columns`."""
+        cells = [values[column] for column in self.columns]
+        return "".join(text + cell for text, cell in zip(self.texts, [*cells, ""], strict=True))

@@ -3,14 +3,21 @@
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from batch.formats.allowance import Allowance
-from batch.formats.columns import cell_text, column_key, find_column, find_columns, list_names
-from batch.formats.template import BRACE_ADVICE, Template
 from batch.tables.jsonl import parse_object
 from batch.tables.readers import InputFile
-from batch.tables.readers.input_file import Source
-from batch.tables.recipe import Recipe, with_system
-from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, Unreadable
+from batch.tables.readers.input_file import Allowance, Source
+from batch.tables.recipe import BRACE_ADVICE, Recipe, Template, with_system
+from batch.tables.rows import (
+    MAX_LINE_BYTES,
+    Fault,
+    Row,
+    Unreadable,
+    cell_text,
+    column_key,
+    find_column,
+    find_columns,
+    list_names,
+)
 
 __all__ = ["Recipe", "read_requests"]
 

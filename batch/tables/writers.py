@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from batch.formats.columns import cell_text
 from batch.tables.jsonl import dump_line
+from batch.tables.rows import cell_text
 
 Rows = Iterable[Mapping[str, Any]]
 

@@ -3,8 +3,7 @@
 import asyncio
 import secrets
 
-from batch.pipeline.ledger import Ending
-from batch.pipeline.results import Result
+from batch.pipeline.ledger import Ending, Result
 from batch.pipeline.shard_log import Part, ShardLog
 from batch.storage import Depot
 from batch.worker import off_loop

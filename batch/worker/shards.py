@@ -11,13 +11,12 @@ from batch.pipeline.advance import advance
 from batch.pipeline.dispatch import send_next
 from batch.pipeline.ledger import Ledger, Line, Manifest, Order, PassedOver
 from batch.pipeline.shard_log import ShardLog
-from batch.pipeline.tally import is_sealed, read_progress
+from batch.pipeline.status import is_sealed, read_progress
 from batch.storage import Depot
 from batch.storage.messages import Advance, RunShard
 from batch.worker import off_loop
-from batch.worker.lanes import Lanes
 from batch.worker.lease import Claim, Lost
-from batch.worker.rounds import Rounds
+from batch.worker.rounds import Lanes, Rounds
 from emberline.service import Service
 
 log = logging.getLogger(__name__)

@@ -2,9 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from emberline.protocol.deltas import Priority
-from emberline.protocol.reply import Reply
-from emberline.protocol.request import BackendRequest
+from emberline.protocol.base import BackendRequest, Priority, Reply
 
 
 class Backend(ABC):

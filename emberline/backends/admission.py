@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from weakref import WeakKeyDictionary
 
+from emberline.protocol.base import BackendRequest, Chunks, Json, Priority, Prompt, Reply, too_long
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
-from emberline.protocol.deltas import Priority
 from emberline.protocol.embeddings import EmbeddingRequest
 from emberline.protocol.errors import Overloaded, TooLarge
-from emberline.protocol.reply import Chunks, Json, Reply
-from emberline.protocol.request import BackendRequest, Prompt, too_long
 
 CHARACTERS_PER_TOKEN = 32  # text averages four
 _ALWAYS_TOKENIZED = 100_000  # characters: that is quick, and an exact count makes the better error

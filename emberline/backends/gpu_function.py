@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import threading
 from collections.abc import AsyncIterator, Generator
 from contextlib import closing, suppress
@@ -12,8 +13,10 @@ from botocore.exceptions import BotoCoreError, ClientError
 from urllib3.exceptions import HTTPError
 
 from emberline import aws
+from emberline.backends import Backend
 from emberline.backends.relay import RelayBackend
-from emberline.protocol.errors import InvalidRequest, Unavailable
+from emberline.protocol.base import BackendRequest, Priority, Reply
+from emberline.protocol.errors import InvalidRequest, SetupError, Unavailable
 from emberline.settings import Settings
 
 Pieces = Generator[bytes, None, None]
@@ -22,6 +25,8 @@ _NAME = "The GPU function"
 _PRELUDE_END = bytes(8)
 _LONGEST_CALL_SECONDS = 910
 _NOT_AWAKE = ("TooManyRequestsException", "ResourceNotReadyException", "ResourceConflictException")
+
+log = logging.getLogger(__name__)
 
 
 def function_backend(settings: Settings, function: str) -> RelayBackend:
@@ -133,3 +138,27 @@ def _url_event(path: str, body: str) -> dict[str, Any]:
         "requestContext": {"http": {"method": "POST", "path": path, "sourceIp": "127.0.0.1"}},
         "body": body,
     }
+
+
+class FallbackBackend(Backend):
+    """`hasty` and `patient` reach the same function. The first try, even if refused, is what wakes it."""
+
+    def __init__(self, hasty: Backend, spare: Backend, patient: Backend) -> None:
+        self._hasty, self._spare, self._patient = hasty, spare, patient
+
+    async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
+        if priority is Priority.BATCH:  # it can wait, and has no header to tell of the CPU
+            return await self._patient.prepare(request, priority)
+        try:
+            return await self._hasty.prepare(request, priority)
+        except Unavailable as error:
+            log.info("Falling back: %s", error)
+        try:
+            reply = await self._spare.prepare(request, priority)
+        except SetupError:  # the model does not fit here
+            return await self._patient.prepare(request, priority)
+        reply.headers = {"x-emberline-fallback": "cpu"}
+        return reply
+
+    def close(self) -> None:
+        self._spare.close()

@@ -11,10 +11,8 @@ from email.utils import parsedate_to_datetime
 import httpx2
 
 from emberline.backends import Backend, relay_validation
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import BackendRequest, Chunks, Json, Priority, Reply
 from emberline.protocol.errors import ApiError, InvalidRequest, OutOfTime, Overloaded, SetupError, Unavailable
-from emberline.protocol.reply import Chunks, Json, Reply
-from emberline.protocol.request import BackendRequest
 from emberline.settings import Settings
 
 _BATCH_PATIENCE_SECONDS = 300

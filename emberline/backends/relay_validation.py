@@ -10,13 +10,11 @@ from typing import Annotated, Any, Generic, NotRequired, TypeVar
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
+from emberline.protocol.base import BackendRequest, Json, token_count
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.embeddings import EmbeddingRequest
 from emberline.protocol.errors import explain
-from emberline.protocol.reply import Json
-from emberline.protocol.request import BackendRequest
-from emberline.protocol.usage import token_count
 
 C = TypeVar("C")
 

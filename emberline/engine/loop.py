@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from emberline.engine.runner import Chunk, OutOfMemory, Runner
+from emberline.engine.runner import OutOfMemory, Runner
 from emberline.engine.scheduler import Limits, Scheduler
-from emberline.engine.sequence import Draw, Sampling, Sequence
+from emberline.engine.sequence import Chunk, Draw, Sampling, Sequence
 from emberline.protocol.deltas import FinishReason
 from emberline.protocol.errors import ApiError
 

@@ -1,32 +1,17 @@
 """The seam between the engine and a model."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
-from emberline.engine.sequence import Draw, Sequence
+from emberline.engine.scheduler import Limits
+from emberline.engine.sequence import Chunk, Draw, Sequence
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """The tokens `start:end` of a sequence, to be computed in this step."""
-
-    sequence: Sequence
-    start: int
-    end: int
-
-    @property
-    def width(self) -> int:
-        return self.end - self.start
-
-    @property
-    def catches_up(self) -> bool:
-        return self.end == len(self.sequence.tokens)
-
-    @property
-    def unscored(self) -> range:
-        """Its positions whose logits are needed to score the prompt."""
-        wanted = self.sequence.unscored
-        return range(max(self.start, wanted.start), min(self.end, wanted.stop))
+ReadImages = Callable[[dict[str, Any], list[str]], tuple[list[int], Mapping[str, Any]]]
+"""From a chat template's arguments and data URLs to a prompt's tokens and the model's other inputs."""
 
 
 class OutOfMemory(Exception):
@@ -46,3 +31,25 @@ class Runner(Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """Drop whatever is held for a sequence that ended or was preempted."""
+
+
+@dataclass(frozen=True)
+class Embedding:
+    size: int
+    is_normalized: bool
+    prefix: str = ""  # the model's default prompt
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    runner: Runner
+    limits: Limits
+    tokenizer: "PreTrainedTokenizerBase"
+    context_length: int
+    vocabulary_size: int
+    end_tokens: frozenset[int] = frozenset()
+    defaults: Mapping[str, float] = field(
+        default_factory=dict
+    )  # fields of `Sampling`, as the model likes them
+    read_images: ReadImages | None = None
+    embedding: Embedding | None = None  # set for a model that embeds, and does not generate

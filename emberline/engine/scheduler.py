@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from emberline.engine.blocks import BlockPool
-from emberline.engine.runner import Chunk
-from emberline.engine.sequence import Sequence
-from emberline.protocol.deltas import Priority
+from emberline.engine.sequence import Chunk, Sequence
+from emberline.protocol.base import Priority
 
 _CALM_STEPS = 64  # that pass before a step which ran out of memory may grow again
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from emberline.protocol.deltas import FinishReason, Priority
+from emberline.protocol.base import Priority
+from emberline.protocol.deltas import FinishReason
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,3 +82,26 @@ class Sequence:
         if self.output_length and self.tokens[-1] in self.sampling.end_tokens:
             return "stop"
         return "length" if self.output_length >= self.sampling.max_tokens else None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The tokens `start:end` of a sequence, to be computed in this step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def width(self) -> int:
+        return self.end - self.start
+
+    @property
+    def catches_up(self) -> bool:
+        return self.end == len(self.sequence.tokens)
+
+    @property
+    def unscored(self) -> range:
+        """Its positions whose logits are needed to score the prompt."""
+        wanted = self.sequence.unscored
+        return range(max(self.start, wanted.start), min(self.end, wanted.stop))

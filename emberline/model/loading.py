@@ -1,17 +1,31 @@
 """From settings to a model that is ready to run."""
 
+import json
 import logging
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
+from transformers import TokenizersBackend
 
-from emberline.engine.loaded import LoadedModel
-from emberline.model import hub
-from emberline.model.lean import load_lean
+from emberline.engine.runner import LoadedModel
+from emberline.model import cpu
+from emberline.model.cpu.runner import NativeDecoder, NativePool, new_pool
 from emberline.model.spec import checks, files
-from emberline.model.torch import hardware
+from emberline.model.spec.config import Declined, LeanConfig, end_tokens, sampling_defaults
+from emberline.model.torch import gpu, hardware, memory_budget
+from emberline.model.torch.decoder import LeanDecoder
+from emberline.model.torch.runner import Network, PackedRunner
+from emberline.model.torch.step import Pool
+from emberline.model.torch.weights import Checkpoint, Weights
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_WEIGHTS = ("model*.safetensors",)
 
 
 def load_model(settings: Settings) -> LoadedModel:
@@ -27,7 +41,7 @@ def load_model(settings: Settings) -> LoadedModel:
 
 def _load(settings: Settings) -> LoadedModel:
     source, device = files.locate(settings), hardware.choose_device(settings.device)
-    if folder := hub.fetch(source, hub.SMALL_FILES):
+    if folder := files.fetch(source, files.SMALL_FILES):
         checks.check_kind(settings.model, folder)
     if settings.tuned and not settings.device_map and (model := load_lean(source, settings, device)):
         return model
@@ -47,3 +61,62 @@ def _reason(error: Exception) -> str:
     if "not a valid model identifier" in text or "Repository Not Found" in text:
         return "it is no folder, and the hub has no model of that name. A private one needs HF_TOKEN."
     return text[:500]
+
+
+def load_lean(source: str | Path, settings: Settings, device: torch.device) -> LoadedModel | None:
+    """None for a model of which anything is not known for certain."""
+    try:
+        folder = _fetch(source, files.SMALL_FILES)
+        config = LeanConfig.read(folder)
+        checkpoint = Checkpoint(_fetch(source, _WEIGHTS), config)
+    except Declined as reason:
+        log.info("Leaving the model to transformers: %s", reason)
+        return None
+    dtype = hardware.choose_dtype(settings.dtype, device)
+    on_gpu = gpu.serves(settings, device)
+    in_place = not on_gpu and cpu.serves(settings, device, dtype)
+    memory_budget.check_weights_fit(checkpoint.bytes_in(None if in_place else dtype), settings, device)
+    weights = checkpoint.mapped() if in_place else checkpoint.copied(device, dtype)
+    widths = memory_budget.Widths(config.hidden_size, config.intermediate_size, config.vocab_size)
+    limits, context_length = memory_budget.fit_pool(
+        config.kv_shape, widths, config.max_position_embeddings, settings, device, dtype
+    )
+    network: Network
+    if on_gpu:
+        site = gpu.Site(config.kv_shape, limits, context_length, device, dtype)
+        network = gpu.checked_network(
+            partial(_fused, config, weights), partial(LeanDecoder, config, weights), site
+        )
+    elif in_place:
+        network = NativeDecoder(config, weights, NativePool(config.kv_shape, limits))
+    else:
+        network = LeanDecoder(config, weights, new_pool(config.kv_shape, limits, settings, device, dtype))
+    tokenizer: Any = TokenizersBackend.from_pretrained(folder)
+    generation = _generation_config(folder)
+    return LoadedModel(
+        runner=PackedRunner(network),
+        limits=limits,
+        tokenizer=tokenizer,
+        context_length=context_length,
+        vocabulary_size=config.vocab_size,
+        end_tokens=end_tokens(generation, tokenizer.eos_token_id),
+        defaults=sampling_defaults(generation),
+    )
+
+
+def _fused(config: LeanConfig, weights: Weights, pool: Pool) -> LeanDecoder:
+    from emberline.model.torch.gpu.decoder import FusedDecoder  # imports Triton
+
+    return FusedDecoder(config, weights, pool)
+
+
+def _fetch(source: str | Path, patterns: tuple[str, ...]) -> Path:
+    if not (folder := files.fetch(source, patterns)):
+        raise Declined("its files cannot be listed")
+    return folder
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError):
+        return dict(json.loads((folder / "generation_config.json").read_bytes()))
+    return dict(json.loads((folder / "config.json").read_bytes()))

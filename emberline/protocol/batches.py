@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from emberline.protocol.base import RequestModel, Text
-from emberline.protocol.files import ExpiresAfter
-from emberline.protocol.pages import Listed
+from emberline.protocol.files import ExpiresAfter, Listed
 
 Status = Literal[
     "validating", "failed", "in_progress", "finalizing", "completed", "expired", "cancelling", "cancelled"

@@ -1,18 +1,118 @@
-"""The chat completion request."""
+"""Chat completions: the messages, the request and the reply."""
 
-from typing import Annotated, Literal, Self
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from emberline.protocol.base import Text
-from emberline.protocol.generation import MAX_TOP_LOGPROBS, GenerationRequest
-from emberline.protocol.messages import Message
-from emberline.protocol.request import invalid
-from emberline.protocol.structure import MAX_TOOLS, Function, JsonObject, NamedFunction, NamedTool, Tool
+from emberline.protocol.base import Json, RequestModel, Text, invalid, whole_unicode
+from emberline.protocol.deltas import Call, ChoicesReply, Delta, Events, Scored
+from emberline.protocol.generation import (
+    MAX_TOOLS,
+    MAX_TOP_LOGPROBS,
+    Function,
+    GenerationRequest,
+    JsonObject,
+    NamedFunction,
+    NamedTool,
+    Tool,
+)
+
+Parts = list[dict[str, Any]]
 
 MAX_MESSAGES = 4096
 
 _InOrder = Field(union_mode="left_to_right")
+
+
+def _read_content(content: object) -> str | Parts:
+    """Parts remain only where there is an image among them."""
+    if isinstance(content, str):
+        return whole_unicode(content)
+    if not isinstance(content, list):
+        raise ValueError("give a string or a list of parts")
+    parts = list(map(_read_part, content))
+    return parts if any(part["type"] != "text" for part in parts) else _text_of(parts)
+
+
+def _read_part(part: object) -> dict[str, Any]:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return {"type": "text", "text": whole_unicode(text)}
+        case {"type": "image_url", "image_url": {"url": str(url), **rest}}:
+            return _image_part(url, rest.get("detail"))
+        case {"type": "image_url", "image_url": str(url)}:
+            return _image_part(url, None)
+        case {"type": str(kind)} if kind not in ("text", "refusal", "image_url"):
+            raise ValueError(f"content parts of type {kind!r} are not supported")
+    raise ValueError(
+        'a part must be {"type": "text", "text": ...} or {"type": "image_url", "image_url": ...}'
+    )
+
+
+def _image_part(url: str, detail: object) -> dict[str, Any]:
+    if not url.startswith("data:"):
+        raise ValueError("an image must be a data: URL, since this server fetches nothing")
+    if detail not in (None, "auto", "low", "high", "original"):
+        raise ValueError("an image's detail must be auto, low, high or original")
+    image = {"url": whole_unicode(url)} | ({"detail": detail} if detail else {})
+    return {"type": "image_url", "image_url": image}
+
+
+def _text_of(parts: Parts) -> str:
+    return "\n".join(part["text"] for part in parts if part["type"] == "text")
+
+
+Content = Annotated[
+    str | Parts,
+    PlainValidator(_read_content, json_schema_input_type=str | Parts),
+    PlainSerializer(lambda content: content),
+]
+
+
+class FunctionCall(RequestModel):
+    name: Text
+    arguments: Text = "{}"
+
+
+class ToolCall(RequestModel):
+    id: Text | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(RequestModel):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content | None = None
+    name: Text | None = None
+    refusal: Text | None = None
+    reasoning_content: Text | None = None
+    tool_calls: list[ToolCall] = []
+    function_call: FunctionCall | None = None
+    tool_call_id: Text | None = None
+
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
+    @property
+    def text(self) -> str:
+        return (
+            _text_of(self.content) if isinstance(self.content, list) else self.content or self.refusal or ""
+        )
+
+    @property
+    def image_urls(self) -> list[str]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The calls that this turn made, in either spelling."""
+        return [ToolCall(function=self.function_call)] if self.function_call else self.tool_calls
 
 
 class ChatRequest(GenerationRequest):
@@ -98,3 +198,69 @@ class ChatRequest(GenerationRequest):
     @property
     def is_guided(self) -> bool:
         return self.must_call or super().is_guided
+
+
+class ChatReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest, events: Events, role: str = "assistant") -> None:
+        super().__init__(request, events)
+        self._request = request
+        self._role = role
+        self._calls_sent: Counter[int] = Counter()
+
+    def _opening(self) -> list[Json]:
+        return [_fragment(index, {"role": self._role, "content": ""}) for index in range(self._request.n)]
+
+    def _fragments(self, delta: Delta) -> Iterator[Json]:
+        said = self._said(delta)
+        for call in said.get("tool_calls", []):
+            call["index"] = self._calls_sent[delta.choice]
+            self._calls_sent[delta.choice] += 1
+        logprobs = self._logprobs(delta)
+        if said or (logprobs and logprobs["content"]):
+            yield _fragment(delta.choice, said) | {"logprobs": logprobs}
+        if delta.finish_reason:
+            yield _fragment(delta.choice, {}) | {"finish_reason": self._finish_reason(delta)}
+
+    def _choice(self, whole: Delta) -> Json:
+        blank = {"role": self._role, "content": None if whole.calls else "", "refusal": None}
+        return {
+            "index": whole.choice,
+            "message": blank | self._said(whole),
+            "logprobs": self._logprobs(whole),
+            "finish_reason": self._finish_reason(whole),
+        }
+
+    def _said(self, delta: Delta) -> Json:
+        said: Json = {"content": delta.text, "reasoning_content": delta.reasoning}
+        if self._request.functions:
+            said["function_call"] = next(map(_function, delta.calls), None)
+        else:
+            said["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": _function(call)} for call in delta.calls
+            ]
+        return {name: value for name, value in said.items() if value}
+
+    def _finish_reason(self, delta: Delta) -> str | None:
+        is_old_call = self._request.functions and delta.finish_reason == "tool_calls"
+        return "function_call" if is_old_call else delta.finish_reason
+
+    def _logprobs(self, delta: Delta) -> Json | None:
+        if not self._request.logprobs:
+            return None
+        scores = [score for score in delta.scores if not score.is_end]
+        content = [_entry(score) | {"top_logprobs": list(map(_entry, score.top))} for score in scores]
+        return {"content": content, "refusal": None}
+
+
+def _fragment(index: int, delta: Json) -> Json:
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+
+
+def _function(call: Call) -> Json:
+    return {"name": call.name, "arguments": call.arguments}
+
+
+def _entry(score: Scored) -> Json:
+    return {"token": score.text, "logprob": score.logprob, "bytes": list(score.utf8)}

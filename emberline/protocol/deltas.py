@@ -1,16 +1,18 @@
 """What the engine says, whichever API asked: deltas of each choice, then the usage."""
 
-from collections.abc import AsyncGenerator
+import time
+import uuid
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import Literal
+from typing import ClassVar, Literal
+
+from emberline.protocol.base import Chunks, Json, Reply
+from emberline.protocol.generation import GenerationRequest
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-class Priority(IntEnum):
-    LIVE = 0
-    BATCH = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,3 +64,58 @@ class Usage:
 
 
 Events = AsyncGenerator[Delta | Usage, None]
+
+
+class ChoicesReply(Reply):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, request: GenerationRequest, events: Events) -> None:
+        self._events = events
+        self._include_usage = request.stream_options.include_usage
+        id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._head = {"id": id, "created": int(time.time()), "model": request.model}
+
+    async def chunks(self) -> Chunks:
+        head = self._head | {"object": self.chunk_object}
+        async with aclosing(self._events) as events:
+            for choice in self._opening():
+                yield head | {"choices": [choice]}
+            async for event in events:
+                if isinstance(event, Delta):
+                    for choice in self._fragments(event):
+                        yield head | {"choices": [choice]}
+                elif self._include_usage:
+                    yield head | {"choices": [], "usage": _usage(event)}
+
+    async def whole(self) -> Json:
+        deltas: dict[int, list[Delta]] = defaultdict(list)
+        usage = Usage()
+        async with aclosing(self._events) as events:
+            async for event in events:
+                if isinstance(event, Delta):
+                    deltas[event.choice].append(event)
+                else:
+                    usage = event
+        choices = [self._choice(Delta.join(deltas[index])) for index in sorted(deltas)]
+        return self._head | {"object": self.whole_object, "choices": choices, "usage": _usage(usage)}
+
+    def _opening(self) -> list[Json]:
+        return []
+
+    @abstractmethod
+    def _fragments(self, delta: Delta) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _choice(self, whole: Delta) -> Json: ...
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }

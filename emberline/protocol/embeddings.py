@@ -7,8 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from emberline.protocol.reply import Json
-from emberline.protocol.request import BackendRequest, Prompts
+from emberline.protocol.base import BackendRequest, Json, Prompts
 
 
 class EmbeddingRequest(BackendRequest):

@@ -5,10 +5,9 @@ from typing import Any
 
 from pydantic import Field, model_validator
 
-from emberline.protocol.base import RequestModel, Text
+from emberline.protocol.base import Chunks, Json, Reply, RequestModel, Text
 from emberline.protocol.completions import CompletionRequest
-from emberline.protocol.reply import Chunks, Json, Reply
-from emberline.protocol.translated import TranslatedRequest
+from emberline.protocol.generation import TranslatedRequest
 
 
 class Parameters(RequestModel):

@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import Priority
 from emberline.protocol.errors import Unavailable
 from emberline.text import grammar_child
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from emberline.protocol.deltas import Call
-from emberline.protocol.structure import Function
+from emberline.protocol.generation import Function
 
 THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 

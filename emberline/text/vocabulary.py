@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, cast
 
-from emberline.protocol.request import unsupported
+from emberline.protocol.base import unsupported
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,8 +9,8 @@ from typing import Any, Self
 from mangum import Mangum
 
 from batch.pipeline.sweep import sweep
-from batch.queue import Delivery
 from batch.storage import Depot
+from batch.storage.queue import Delivery
 from batch.worker import off_loop
 from batch.worker.worker import Worker
 from emberline import logs

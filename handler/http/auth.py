@@ -10,10 +10,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from emberline.protocol.errors import ApiError, Forbidden, SetupError, Unauthorized
-from emberline.settings import Settings
+from emberline.settings import Settings, short_key_warning
 from handler.console import CONSOLE_PATHS
 from handler.http.errors import error_response
-from infra.keys import short_key_warning
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from sse_starlette import EventSourceResponse
 
+from emberline.protocol.base import Json
 from emberline.protocol.errors import ApiError
-from emberline.protocol.reply import Json
 
 
 class _EventStream(EventSourceResponse):

@@ -4,8 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from batch.client.output import finished_rows
-from batch.commands.answers import answer_of
+from batch.client.output import answer_of, finished_rows
 
 
 @pytest.mark.parametrize(

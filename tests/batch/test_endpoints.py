@@ -5,10 +5,10 @@ import json
 import pytest
 
 from batch.api.batches import Batches
+from batch.client.output import answer_of
 from batch.client.staging import stage
-from batch.commands.answers import answer_of
-from batch.pipeline.results import Result
-from batch.pipeline.tally import Tally
+from batch.pipeline.ledger import Result
+from batch.pipeline.status import Tally
 from batch.storage.messages import parse_message
 from batch.tables.requests import Recipe
 from emberline.protocol.chat import ChatRequest

@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 from batch.client import progress
-from emberline.protocol.chat_reply import ChatReply
+from emberline.protocol.chat import ChatReply
 from emberline.protocol.errors import NotFound
 from handler.cli import app
 from tests.relay.upstream import Exchange, Upstream

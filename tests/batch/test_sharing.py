@@ -10,8 +10,7 @@ from batch.api.batches import Batches
 from batch.storage import Depot
 from batch.storage.messages import parse_message
 from batch.worker import off_loop
-from batch.worker.polling import poll
-from batch.worker.worker import Worker
+from batch.worker.worker import Worker, poll
 from emberline.protocol.errors import Unavailable
 from emberline.service import Service
 from tests.support.batches import line, numbered

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from emberline.backends import Backend
-from emberline.protocol.chat_reply import ChatReply
+from emberline.protocol.chat import ChatReply
 from emberline.protocol.deltas import Delta, Usage
 from emberline.protocol.errors import InvalidRequest, Unavailable
 from tests.console.actions import KEY, give_key

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from batch.formats.template import Template
+from batch.tables.recipe import Template
 from batch.tables.requests import REQUEST_FIELDS, Recipe, read_requests
 from batch.tables.writers import write_table
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from emberline.engine.loaded import LoadedModel
+from emberline.engine.runner import LoadedModel
 from emberline.model import cpu
 from emberline.model.loading import load_model
 from emberline.model.transformers.hooked import PACKED_TYPES
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import Priority
 from emberline.settings import Settings
 from tests.support.models import VOCABULARY, Driver, save_tiny, stock_greedy
 from tests.support.processes import SMOL

@@ -14,17 +14,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emberline.engine.runner import Chunk
 from emberline.engine.scheduler import Limits
-from emberline.engine.sequence import Sampling, Sequence
+from emberline.engine.sequence import Chunk, Sampling, Sequence
 from emberline.model import cpu
 from emberline.model.cpu import as_array
 from emberline.model.cpu.runner import NativePool
 from emberline.model.loading import load_model
-from emberline.model.pools import KvShape, Rules
-from emberline.model.pools.plain import PlainPool
-from emberline.model.torch.step import Step
-from emberline.protocol.deltas import Priority
+from emberline.model.spec.kv_cache import KvShape
+from emberline.model.torch.kv_pool import PlainPool
+from emberline.model.torch.step import Rules, Step
+from emberline.protocol.base import Priority
 from emberline.settings import Settings
 from tests.support.models import Driver, save_tiny
 from tests.support.processes import ROOT, SMOL

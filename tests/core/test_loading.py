@@ -9,11 +9,10 @@ import pytest
 import torch
 
 from emberline.model import cpu
-from emberline.model.lean import load_lean, streaming
-from emberline.model.loading import load_model
-from emberline.model.pools import KvShape
+from emberline.model.loading import load_lean, load_model
 from emberline.model.spec.config import LeanConfig
-from emberline.model.torch import hardware, memory_budget
+from emberline.model.spec.kv_cache import KvShape
+from emberline.model.torch import hardware, memory_budget, weights
 from emberline.model.torch.weights import Checkpoint, joined
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
@@ -163,7 +162,7 @@ def test_a_device_map_takes_the_stock_runner(folder):
 
 
 def test_streamed_weights_are_the_stored_ones_and_join_without_a_copy(tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(weights, "_PIECE_BYTES", 1000)
     save_tiny(tmp_path, "llama", stored_as=torch.bfloat16, attention_bias=True)
     checkpoint = Checkpoint(tmp_path, LeanConfig.read(tmp_path))
     stored, streamed = checkpoint.mapped(), checkpoint.copied(torch.device("cpu"), torch.float32)

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emberline.protocol.deltas import Delta
-from emberline.protocol.structure import Function
-from emberline.text.reply_parser import Markup, MarkupReader
-from emberline.text.templated import TemplateReader
+from emberline.protocol.generation import Function
+from emberline.text.reply_parser import Markup, MarkupReader, TemplateReader
 from emberline.text.tool_formats import HERMES, LLAMA, MISTRAL
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}

@@ -7,10 +7,8 @@ from transformers import TopPLogitsWarper
 
 from emberline.engine.sequence import Sampling, Sequence
 from emberline.model.loading import load_model
-from emberline.model.sampling.filters import drop_unlikely
-from emberline.model.sampling.penalties import penalize
-from emberline.model.torch.sampling import sample
-from emberline.protocol.deltas import Priority
+from emberline.model.torch.sampling import drop_unlikely, penalize, sample
+from emberline.protocol.base import Priority
 from emberline.settings import Settings
 from tests.support.models import Driver, save_tiny
 

@@ -13,7 +13,7 @@ from emberline.engine.loop import Engine, Token
 from emberline.engine.runner import OutOfMemory
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Draw, Sampling, Sequence
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import Priority
 from emberline.protocol.errors import ApiError
 
 LIVE, BATCH = Priority

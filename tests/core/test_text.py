@@ -6,8 +6,7 @@ from transformers import LlamaTokenizer
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
 from emberline.text.chat_template import ChatFormat
-from emberline.text.output import ChoiceText
-from emberline.text.stops import StopFilter
+from emberline.text.output import ChoiceText, StopFilter
 from emberline.text.vocabulary import Vocabulary
 from tests.support.scripted import smol_tokenizer
 

@@ -15,8 +15,8 @@ from emberline.model.loading import load_model
 from emberline.model.transformers import images
 from emberline.model.transformers.hooked import PACKED_WRAPPERS
 from emberline.model.transformers.vision import ImageReader
+from emberline.protocol.base import Priority
 from emberline.protocol.chat import ChatRequest
-from emberline.protocol.deltas import Priority
 from emberline.protocol.errors import InvalidRequest
 from emberline.settings import Settings
 from emberline.text.chat_template import ChatFormat

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emberline.protocol.deltas import Delta
-from emberline.text.reply_parser import Markup, MarkupReader
-from emberline.text.templated import TemplateReader
+from emberline.text.reply_parser import Markup, MarkupReader, TemplateReader
 from emberline.text.tool_formats import HERMES, LLAMA, MISTRAL, THINKING
 from tests.core.test_markup import FUNCTIONS, GEMMA, IN_GEMMA, IN_HERMES, IN_JSON, IN_TAGS
 from tests.fuzz.budget import fuzz

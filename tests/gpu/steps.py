@@ -1,5 +1,4 @@
-from emberline.engine.runner import Chunk
-from emberline.engine.sequence import Sampling, Sequence
+from emberline.engine.sequence import Chunk, Sampling, Sequence
 from emberline.model.torch.step import Step
 
 

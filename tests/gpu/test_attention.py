@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from emberline.engine.scheduler import Limits
-from emberline.model.pools import KvShape, Rules
-from emberline.model.pools.plain import PlainPool
+from emberline.model.spec.kv_cache import KvShape
+from emberline.model.torch.kv_pool import PlainPool
+from emberline.model.torch.step import Rules
 from tests.gpu.steps import scattered_tables, step_of
 
 pytestmark = pytest.mark.gpu

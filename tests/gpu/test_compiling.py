@@ -96,8 +96,9 @@ def test_a_model_needs_seven_compiles_whatever_its_steps(compiled, tmp_path):
     [(7, 64, False), (1, 80, False), (2, 256, False), (32, 128, False), (3, 8, True), (2, 256, True)],
 )
 def test_attention_fits_shared_memory_for_other_heads(compiled, group, size, wide):
-    from emberline.model.pools import KvShape, Rules
+    from emberline.model.spec.kv_cache import KvShape
     from emberline.model.torch.gpu.kv_pool import TritonPool
+    from emberline.model.torch.step import Rules
 
     dtype = torch.float32 if wide else compiled.dtype
     pool = TritonPool(KvShape(1, 2, size), Limits(1, 1, 1), torch.device("cpu"), dtype)

@@ -13,7 +13,7 @@ import httpx2
 import psutil
 import pytest
 
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import Priority
 from tests.support.processes import ROOT, SMOL, eventually
 from tests.support.scripted import ScriptedRunner, scripted_backend, smol_tokenizer
 from tests.support.serving import client_for, error_of, serving, settings_for, user

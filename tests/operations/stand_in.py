@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from emberline.engine.loaded import LoadedModel
+from emberline.engine.runner import LoadedModel
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Draw
 from handler.cli import main

@@ -14,13 +14,16 @@ from hypothesis import strategies as st
 from batch.storage.files import MAX_FILE_BYTES
 from batch.tables.rows import MAX_DEPTH
 from emberline.backends.admission import CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS, WaitingLine
-from emberline.protocol.chat import MAX_MESSAGES, ChatRequest
-from emberline.protocol.chat_reply import ChatReply
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import MAX_INPUTS, Priority
+from emberline.protocol.chat import MAX_MESSAGES, ChatReply, ChatRequest
 from emberline.protocol.errors import InvalidRequest, Overloaded
-from emberline.protocol.generation import MAX_CHOICES, MAX_STOP_CHARACTERS, MAX_STOPS
-from emberline.protocol.request import MAX_INPUTS
-from emberline.protocol.structure import MAX_SCHEMA_CHARACTERS, MAX_TOOLS
+from emberline.protocol.generation import (
+    MAX_CHOICES,
+    MAX_SCHEMA_CHARACTERS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+    MAX_TOOLS,
+)
 from handler.http import body_limits
 from handler.http.body_limits import MAX_FORM_BYTES, MAX_VALUES
 from tests.operations.conftest import SEATS

@@ -6,9 +6,9 @@ import itertools
 from dataclasses import dataclass
 
 from batch.api.batches import Batches
-from batch.queue import Delivery
 from batch.storage import Depot
 from batch.storage.files import Files
+from batch.storage.queue import Delivery
 from batch.storage.store import Missing, Stat
 from batch.worker.worker import Worker
 from emberline.protocol.batches import BatchCreate

@@ -5,10 +5,10 @@ import functools
 
 from emberline.backends import Backend
 from emberline.backends.builtin.backend import BuiltinBackend
-from emberline.engine.loaded import LoadedModel
+from emberline.engine.runner import LoadedModel
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Draw
-from emberline.protocol.chat_reply import ChatReply
+from emberline.protocol.chat import ChatReply
 from emberline.protocol.deltas import Delta, Usage
 from tests.support.processes import SMOL
 

@@ -7,14 +7,13 @@ from functools import cached_property
 from itertools import islice
 from typing import BinaryIO
 
-from batch.formats.columns import find_columns
 from batch.tables.jsonl import parse_object
 from batch.tables.readers.delimited import read_delimited
 from batch.tables.readers.input_file import Source
 from batch.tables.readers.json_values import read_array, read_objects
 from batch.tables.readers.parquet import read_parquet
 from batch.tables.readers.text import read_lines, read_pieces
-from batch.tables.rows import Fault, Row, Unreadable
+from batch.tables.rows import Fault, Row, Unreadable, find_columns
 
 _SUPPORTED = "Use JSONL, JSON, CSV, TSV, xlsx, Parquet or .txt, plain or gzipped."
 _UNSUPPORTED = {

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import median, mode
 
-from batch.formats.columns import column_key, list_names
-from batch.tables.rows import Unreadable
+from batch.tables.rows import Unreadable, column_key, list_names
 
 _MOST_WORDS_IN_A_NAME = 3
 _MOST_LINES_IN_A_TITLE = 4

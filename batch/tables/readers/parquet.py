@@ -13,10 +13,8 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import IO, Any
 
-from batch.formats.allowance import Allowance
-from batch.formats.columns import refuse_duplicates
-from batch.tables.readers.input_file import Source
-from batch.tables.rows import Row, Unreadable
+from batch.tables.readers.input_file import Allowance, Source
+from batch.tables.rows import Row, Unreadable, refuse_duplicates
 
 MAX_MEMORY_BYTES = 2**30
 MAX_SECONDS_PER_MIB = 20

@@ -13,7 +13,6 @@ from zipfile import BadZipFile, ZipFile
 
 from openpyxl.utils.cell import column_index_from_string, get_column_letter
 
-from batch.formats.columns import list_names
 from batch.tables.readers.grid import filled_records, read_table, take_start
 from batch.tables.readers.header import Record, find_wanted_header
 from batch.tables.readers.input_file import Source
@@ -27,7 +26,7 @@ from batch.tables.readers.xlsx_archive import (
     unescape,
 )
 from batch.tables.readers.xlsx_numbers import show_number
-from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, Unreadable, line_too_long
+from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, Unreadable, line_too_long, list_names
 
 _BLANK_CELL_BYTES = 4
 _NOTES = re.compile(r"read ?me|about|info|notes?|cover|instructions|legend", re.IGNORECASE)

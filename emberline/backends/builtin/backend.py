@@ -16,14 +16,11 @@ from emberline.backends.admission import WaitingLine
 from emberline.backends.builtin.embedding import Embedder
 from emberline.backends.builtin.engine_client import Gate
 from emberline.backends.builtin.generation import Generator
-from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine
-from emberline.engine.runner import OutOfMemory
+from emberline.engine.runner import LoadedModel, OutOfMemory
 from emberline.metrics import Load
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import BackendRequest, Priority, Reply
 from emberline.protocol.errors import EmberlineError, SetupError
-from emberline.protocol.reply import Reply
-from emberline.protocol.request import BackendRequest
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)

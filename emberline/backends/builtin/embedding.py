@@ -4,13 +4,11 @@ import asyncio
 import math
 
 from emberline.backends.builtin.engine_client import Gate
-from emberline.engine.loaded import Embedding, LoadedModel
+from emberline.engine.runner import Embedding, LoadedModel
 from emberline.engine.sequence import Sampling, Sequence
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import BackendRequest, Chunks, Json, Priority, Prompt, Reply, invalid
 from emberline.protocol.embeddings import EmbeddingRequest
 from emberline.protocol.errors import InvalidRequest
-from emberline.protocol.reply import Chunks, Json, Reply
-from emberline.protocol.request import BackendRequest, Prompt, invalid
 from emberline.text.vocabulary import Vocabulary
 
 

@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 
 from emberline import logs, metrics
 from emberline.backends.admission import WaitingLine, check_text_size
-from emberline.engine.loaded import LoadedModel
 from emberline.engine.loop import Engine, Token
+from emberline.engine.runner import LoadedModel
 from emberline.engine.sequence import Sequence
-from emberline.protocol.deltas import Priority
+from emberline.protocol.base import BackendRequest, Priority, invalid, too_long
 from emberline.protocol.errors import ApiError
-from emberline.protocol.request import BackendRequest, invalid, too_long
 
 MAX_UNREAD_TOKENS = 2048
 

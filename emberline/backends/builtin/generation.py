@@ -2,30 +2,33 @@
 
 import secrets
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
-from emberline.backends.answers.choices import Choice
 from emberline.backends.builtin.engine_client import Gate
 from emberline.backends.builtin.prompts import Prompt, Prompter
-from emberline.engine.loaded import LoadedModel
-from emberline.engine.sequence import Sampling, Sequence
-from emberline.protocol.chat import ChatRequest
-from emberline.protocol.chat_reply import ChatReply
-from emberline.protocol.completion_reply import CompletionReply
-from emberline.protocol.completions import CompletionRequest
-from emberline.protocol.deltas import Delta, Events, Priority, Usage
+from emberline.engine.loop import Token
+from emberline.engine.runner import LoadedModel
+from emberline.engine.sequence import Draw, Sampling, Sequence
+from emberline.protocol.base import BackendRequest, Priority, Reply
+from emberline.protocol.chat import ChatReply, ChatRequest
+from emberline.protocol.completions import CompletionReply, CompletionRequest
+from emberline.protocol.deltas import Delta, Events, Scored, Usage
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.generation import GenerationRequest
-from emberline.protocol.reply import Reply
-from emberline.protocol.request import BackendRequest
 from emberline.settings import Settings
+from emberline.text.output import ChoiceText
+from emberline.text.vocabulary import Vocabulary
 
 _SAMPLING_FIELDS = {
     *("temperature", "top_p", "top_k", "min_p", "typical_p", "logit_bias", "seed"),
     *("repetition_penalty", "no_repeat_ngram_size", "frequency_penalty", "presence_penalty"),
 }
+
+_LOWEST_LOGPROB = -9999.0
 
 
 class Generator:
@@ -119,3 +122,53 @@ async def _best(events: Events, wanted: int, samples: int) -> Events:
 
 def _mean_logprob(deltas: list[Delta]) -> float:
     return fmean([delta.logprob for delta in deltas if delta.logprob is not None] or [0])
+
+
+class Choice:
+    """`first` is the first sequence of the same prompt, which holds the prompt's scores."""
+
+    def __init__(
+        self, index: int, request: GenerationRequest, prompt: Prompt, first: Sequence, vocabulary: Vocabulary
+    ) -> None:
+        self._index = index
+        self._request = request
+        self._prompt = prompt
+        self._first = first
+        self._vocabulary = vocabulary
+        decode = partial(vocabulary.decode, shown=prompt.markers)
+        self.text = ChoiceText(index, decode, prompt.tokens, prompt.stops, prompt.markup)
+        self.tokens = 0
+
+    def deltas(self, token: Token) -> Iterator[Delta]:
+        if self._request.echo and not self.tokens:
+            yield self._echo()
+        if self._request.token_limit == 0:
+            yield Delta(self._index, finish_reason="length")
+            return
+        self.tokens += 1
+        delta = self.text.push(token.draw.token, token.finish_reason)
+        delta.logprob = token.draw.logprob
+        if self._request.ranks is not None:
+            delta.scores = [self._scored(token.draw, is_end=token.finish_reason == "stop")]
+        yield delta
+
+    def _echo(self) -> Delta:
+        tokens, text = self._prompt.tokens, self._prompt.echo
+        echo = Delta(self._index, self._vocabulary.decode(tokens, set(tokens)) if text is None else text)
+        if (draws := self._first.prompt_scores) is not None:
+            scores = [Scored(*self._vocabulary.spell(tokens[0]), None), *map(self._scored, draws)]
+            echo.scores = list(_aligned(scores, echo.text.encode()))
+        return echo
+
+    def _scored(self, draw: Draw, is_end: bool = False) -> Scored:
+        top = tuple(self._scored(Draw(*rank)) for rank in draw.top)
+        return Scored(*self._vocabulary.spell(draw.token), max(draw.logprob, _LOWEST_LOGPROB), top, is_end)
+
+
+def _aligned(scores: list[Scored], text: bytes) -> Iterator[Scored]:
+    """Offsets count bytes of the text, which holds no BOS or first space that the tokenizer put in."""
+    spelled = b"".join(score.utf8 for score in scores)
+    surplus = len(spelled) - len(text) if spelled.endswith(text) else 0
+    for score in scores:
+        yield replace(score, utf8=score.utf8[surplus:]) if surplus > 0 else score
+        surplus -= len(score.utf8)

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from emberline.engine.loaded import LoadedModel
+from emberline.engine.runner import LoadedModel
+from emberline.protocol.base import Priority, unsupported
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
-from emberline.protocol.deltas import Priority
-from emberline.protocol.request import unsupported
 from emberline.settings import Settings
-from emberline.text.chat_template import ChatFormat, refusals
+from emberline.text.chat_template import ChatFormat, refusals, role_of
 from emberline.text.reply_parser import Markup
-from emberline.text.turns import role_of
 from emberline.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -33,7 +31,7 @@ class Prompt:
 
 class Prompter:
     def __init__(self, model: LoadedModel, settings: Settings) -> None:
-        from emberline.backends.answers.guides import Guides  # only a model's users pay for llguidance
+        from emberline.text.grammar import Guides  # only a model's users pay for llguidance
 
         self.vocabulary = Vocabulary(model.tokenizer)
         self._model = model

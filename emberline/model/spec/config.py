@@ -1,13 +1,14 @@
 """A config.json of which every key is understood."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, ValidationError, model_validator
 
-from emberline.model.pools import KvShape
+from emberline.model.spec.kv_cache import KvShape
 from emberline.protocol.errors import explain
 
 # These do not change what the model computes.
@@ -25,6 +26,16 @@ _BOOKKEEPING = {
 }
 # transformers' defaults for these differ from type to type, so they must be stated.
 _STATED = {"llama": set(), "mistral": {"sliding_window"}, "qwen2": set(), "qwen3": {"head_dim"}}
+
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+)
 
 
 class Declined(Exception):
@@ -128,3 +139,14 @@ class LeanConfig(BaseModel, extra="forbid", frozen=True):
             self.use_sliding_window and self.layer_types and self.layer_types[layer] == "sliding_attention"
         )
         return self.sliding_window if slides or self.model_type == "mistral" else None
+
+
+def sampling_defaults(config: Mapping[str, Any]) -> dict[str, float]:
+    stated = {name: config[name] for name in _SAMPLING if config.get(name) is not None}
+    return stated | {"temperature": 0} if config.get("do_sample") is False else stated
+
+
+def end_tokens(config: Mapping[str, Any], of_tokenizer: int | None) -> frozenset[int]:
+    stated = config.get("eos_token_id")
+    ids = [*stated, of_tokenizer] if isinstance(stated, list) else [stated, of_tokenizer]
+    return frozenset(id for id in ids if id is not None)

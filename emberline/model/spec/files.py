@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from emberline.settings import Settings
 _CONFIG = "config.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "*.py", "LICENSE*"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", "consolidated*", "runs/*"]
+
+SMALL_FILES = ("*.json", "*.jinja")
 
 
 def locate(settings: Settings) -> str | Path:
@@ -136,3 +139,18 @@ def _download(url: str) -> Path:
     with aws.aws_call(url), ThreadPoolExecutor(3) as pool:
         list(pool.map(fetch, names))
     return folder
+
+
+@cache
+def fetch(source: str | Path, patterns: tuple[str, ...]) -> Path | None:
+    """None if the hub cannot list them: transformers will say why, or find them in its cache."""
+    if isinstance(source, Path):
+        return source
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    disable_progress_bars()
+    try:
+        return Path(snapshot_download(source, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except (OSError, ValueError):
+        return None

@@ -1,11 +1,22 @@
 """The sizes that a model's config implies."""
 
-from transformers import PreTrainedConfig
+from dataclasses import dataclass
 
-from emberline.model.pools import KvShape
+from transformers import PreTrainedConfig
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 _CONTEXT_WHEN_UNSTATED = 8192  # recurrent and ALiBi models have no limit of their own
+
+
+@dataclass(frozen=True)
+class KvShape:
+    layers: int
+    heads: int
+    head_size: int
+
+    @property
+    def numbers_per_token(self) -> int:
+        return 2 * self.layers * self.heads * self.head_size
 
 
 def kv_shape(config: PreTrainedConfig) -> KvShape:

@@ -3,11 +3,10 @@
 import torch
 from torch.nn.functional import embedding, linear, rms_norm, silu
 
-from emberline.model.pools import Attend, Pool, Rules
 from emberline.model.spec.config import LeanConfig
-from emberline.model.torch.step import Step
+from emberline.model.torch.hardware import to_device
+from emberline.model.torch.step import Attend, Pool, Rules, Step
 from emberline.model.torch.weights import Layer, Weights
-from emberline.model.transfer import to_device
 
 
 class LeanDecoder:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -107,3 +108,9 @@ def _cpu_quota(cgroup: Path) -> float:
         return _read_limit(cgroup / "cpu/cpu.cfs_quota_us") / (
             _read_limit(cgroup / "cpu/cpu.cfs_period_us") or 1
         )
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
+    tensor = torch.as_tensor(values, dtype=dtype)
+    # A copy from memory that is not pinned would wait for all the work queued on a GPU.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

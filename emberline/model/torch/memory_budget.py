@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from emberline.engine.scheduler import Limits
-from emberline.model.pools import KvShape
+from emberline.model.spec.kv_cache import KvShape
 from emberline.model.torch import hardware
 from emberline.model.torch.gpu.graphs import graph_sizes
 from emberline.model.torch.hardware import MIB

@@ -5,12 +5,10 @@ from typing import Protocol
 
 import torch
 
-from emberline.engine.runner import Chunk
-from emberline.engine.sequence import Draw, Sequence
-from emberline.model.pools import Attend
+from emberline.engine.sequence import Chunk, Draw, Sequence
 from emberline.model.torch.hardware import naming_out_of_memory
 from emberline.model.torch.sampling import sample, score
-from emberline.model.torch.step import Step
+from emberline.model.torch.step import Attend, Step
 
 Network = Callable[[Step], torch.Tensor]
 """Computes a step on its KV pool, and gives the logits of the wanted rows."""

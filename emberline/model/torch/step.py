@@ -1,11 +1,14 @@
 """The chunks of one step, laid end to end in one row."""
 
+from dataclasses import dataclass
 from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from emberline.engine.runner import Chunk
+from emberline.engine.sequence import Chunk
 
 
 class Step:
@@ -42,3 +45,27 @@ class Step:
             for chunk in self.chunks
             for position in range(chunk.start, chunk.end)
         ]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How one layer attends, beyond being causal."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+
+
+class Attend(Protocol):
+    def __call__(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rules: Rules
+    ) -> torch.Tensor:
+        """All are `[rows, heads, head size]`, and so is the result.
+
+        Every key is stored before any is read: a chunk may attend to what its neighbour is computing.
+        """
+
+
+class Pool(Protocol):
+    def begin(self, step: Step) -> Attend:
+        """Prepares what all layers of the step share."""

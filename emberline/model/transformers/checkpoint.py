@@ -1,12 +1,16 @@
 """Loads weights strictly. transformers makes up what is missing, and drops what it does not know."""
 
+import json
 import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+from transformers import TokenizersBackend
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.utils.hub import cached_file
 
 from emberline.model.spec.checks import unknown_quantisation
 
@@ -86,4 +90,30 @@ def _is_spare(name: str, config: Any, method: str | None) -> bool:
         _HARMLESS.search(name)
         or any(f"layers.{text.num_hidden_layers + at}." in name for at in range(drafting))
         or (method == "gptq" and name.endswith(".bias"))  # AutoGPTQ writes zeros for layers that have none
+    )
+
+
+def read_json(source: str | Path, name: str) -> Any:
+    path = _find(source, name)
+    return json.loads(Path(path).read_text()) if path else None
+
+
+def follow_tokenizer_json(tokenizer: Any, source: str | Path) -> None:
+    """transformers' classes keep only its vocabulary, and split text as the first of their family did.
+
+    The class stays, since it may be all that names the special tokens. A model's own code is left alone.
+    """
+    is_stock = type(tokenizer).__module__.startswith("transformers.")
+    if is_stock and isinstance(tokenizer, TokenizersBackend) and (path := _find(source, "tokenizer.json")):
+        saved = Tokenizer.from_file(path)
+        for stage in ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder"):
+            setattr(tokenizer.backend_tokenizer, stage, getattr(saved, stage))
+
+
+def _find(source: str | Path, name: str) -> str | None:
+    return cached_file(
+        source,
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
     )

@@ -11,14 +11,13 @@ from tokenizers import normalizers
 from transformers import AutoModel
 from transformers.utils.hub import cached_file
 
-from emberline.engine.loaded import Embedding, LoadedModel
-from emberline.engine.runner import Chunk
+from emberline.engine.runner import Embedding, LoadedModel
 from emberline.engine.scheduler import Limits
-from emberline.engine.sequence import Draw, Sequence
-from emberline.model.pretrained.files import read_json
+from emberline.engine.sequence import Chunk, Draw, Sequence
 from emberline.model.spec import kv_cache
 from emberline.model.torch.hardware import naming_out_of_memory
 from emberline.model.transformers import checkpoint
+from emberline.model.transformers.checkpoint import read_json
 from emberline.settings import Settings
 
 Stage = Callable[[torch.Tensor], torch.Tensor]

@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from emberline.model.cpu.runner import NativePool
-from emberline.model.native.linear import use_native_products
-from emberline.model.pools import Attend, Pool, Rules
-from emberline.model.torch.step import Step
-from emberline.model.transfer import to_device
+from emberline.model.cpu.runner import NativePool, use_native_products
+from emberline.model.torch.hardware import to_device
+from emberline.model.torch.step import Attend, Pool, Rules, Step
 
 # Types in which tokens meet only inside the attention hook, under no rule but causality and a window.
 # Anything else (recurrent or convolution layers, rules kept in the mask, sinks) would give wrong

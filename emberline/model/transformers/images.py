@@ -6,7 +6,7 @@ import math
 
 from PIL import ExifTags, Image, ImageOps
 
-from emberline.protocol.request import invalid
+from emberline.protocol.base import invalid
 
 MAX_IMAGES = 16
 MAX_IMAGE_BYTES = 20 * 2**20

@@ -14,16 +14,15 @@ from transformers import (
 )
 from transformers.utils.logging import disable_progress_bar
 
-from emberline.engine.loaded import LoadedModel
-from emberline.engine.runner import Runner
+from emberline.engine.runner import LoadedModel, Runner
 from emberline.engine.scheduler import Limits
-from emberline.model import defaults
-from emberline.model.pools.choosing import new_pool
-from emberline.model.pretrained.files import follow_tokenizer_json
+from emberline.model.cpu.runner import new_pool
 from emberline.model.spec import kv_cache
+from emberline.model.spec.config import end_tokens, sampling_defaults
 from emberline.model.torch import gpu, hardware, memory_budget
 from emberline.model.torch.runner import Network, PackedRunner
 from emberline.model.transformers import checkpoint
+from emberline.model.transformers.checkpoint import follow_tokenizer_json
 from emberline.model.transformers.embedding import load_embedder, read_modules
 from emberline.model.transformers.hooked import HookedNetwork, can_pack
 from emberline.model.transformers.stock import StockRunner
@@ -57,8 +56,8 @@ def load_pretrained(source: str | Path, settings: Settings, device: torch.device
         tokenizer=tokenizer,
         context_length=context_length,
         vocabulary_size=config.get_text_config(decoder=True).vocab_size,
-        end_tokens=defaults.end_tokens(generation, tokenizer.eos_token_id),
-        defaults=defaults.sampling(generation),
+        end_tokens=end_tokens(generation, tokenizer.eos_token_id),
+        defaults=sampling_defaults(generation),
         read_images=images,
     )
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from emberline.engine.runner import Chunk
-from emberline.engine.sequence import Draw, Sequence
+from emberline.engine.sequence import Chunk, Draw, Sequence
 from emberline.model.torch.hardware import naming_out_of_memory
 from emberline.model.torch.runner import score_prompt
 from emberline.model.torch.sampling import sample

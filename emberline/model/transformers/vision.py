@@ -13,11 +13,11 @@ from weakref import WeakValueDictionary
 from PIL import Image
 from transformers import AutoProcessor, ProcessorMixin
 
-from emberline.engine.runner import Chunk, Runner
-from emberline.engine.sequence import Draw, Sequence
-from emberline.model.pretrained.files import follow_tokenizer_json
+from emberline.engine.runner import Runner
+from emberline.engine.sequence import Chunk, Draw, Sequence
+from emberline.model.transformers.checkpoint import follow_tokenizer_json
 from emberline.model.transformers.images import read_images
-from emberline.protocol.request import invalid, unsupported
+from emberline.protocol.base import invalid, unsupported
 from emberline.settings import Settings
 
 # Of what a processor makes of images, which may be 90 MB for the smallest.

@@ -9,7 +9,7 @@ from batch.api.batches import Batches
 from batch.storage import Depot, ids
 from emberline import logs
 from emberline.protocol.batches import Batch, BatchCreate
-from emberline.protocol.pages import Page
+from emberline.protocol.files import Page
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key")]
 Retries = Annotated[int | None, Header(alias="x-stainless-retry-count")]

@@ -15,12 +15,12 @@ from emberline.protocol.files import (
     FileCreate,
     FileDeleted,
     FileObject,
+    Page,
     Upload,
     UploadComplete,
     UploadCreate,
     UploadPart,
 )
-from emberline.protocol.pages import Page
 from handler.http.errors import upload_failed
 
 _REDIRECT_ABOVE_BYTES = 4 * 2**20  # in base64, anything larger nears the 6 MB of a Lambda reply

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pytest
 
 from batch.client import staging
-from batch.formats import allowance
-from batch.tables.readers import parquet, read_rows
+from batch.tables.readers import input_file, parquet, read_rows
 from batch.tables.requests import Recipe
 from batch.tables.rows import Row
 from emberline.protocol.errors import InvalidRequest
@@ -87,8 +86,8 @@ def test_a_prompt_is_measured_before_its_template_is_filled(tmp_path):
 
 
 def test_filled_templates_count_even_after_a_fault(monkeypatch):
-    monkeypatch.setattr(allowance, "MAX_DECODED_BYTES", MB)
-    monkeypatch.setattr(allowance, "ALWAYS_ALLOWED_BYTES", MB)
+    monkeypatch.setattr(input_file, "MAX_DECODED_BYTES", MB)
+    monkeypatch.setattr(input_file, "ALWAYS_ALLOWED_BYTES", MB)
     found = requests("text,b\nragged\n" + f"{'a' * 1000},b\n" * 100, "a.csv", template="{text}" * 100)
     assert (found[0].code, len(found), found[-1].code) == ("ragged_row", 12, "file_too_large")
 
@@ -97,8 +96,8 @@ def test_filled_templates_count_even_after_a_fault(monkeypatch):
 def test_the_allowance_grows_with_the_file(monkeypatch, name):
     """With next to nothing allowed outright, ordinary rows pass and empty ones do not."""
     if name != "a.parquet":  # where this is also pyarrow's memory
-        monkeypatch.setattr(allowance, "ALWAYS_ALLOWED_BYTES", 1000)
-    monkeypatch.setattr(allowance, "ALWAYS_ALLOWED_ITEMS", 100)
+        monkeypatch.setattr(input_file, "ALWAYS_ALLOWED_BYTES", 1000)
+    monkeypatch.setattr(input_file, "ALWAYS_ALLOWED_ITEMS", 100)
     rubric = " ".join(f"Rule {number}: be fair." for number in range(200))
     records = [{"text": f"Review {number}", "rubric": rubric} for number in range(1000)]
     table = [["text", "rubric"], *(list(record.values()) for record in records)]
@@ -128,7 +127,7 @@ def test_every_row_may_repeat_a_long_prompt(monkeypatch):
     rubric = "Be fair. " * 2000
     data = dictionary([rubric], [0] * 20_000)
     assert sum(isinstance(row, Row) for row in read_rows(opener(data), "a.parquet")) == 20_000
-    monkeypatch.setattr(allowance, "ALWAYS_ALLOWED_BYTES", MB)
+    monkeypatch.setattr(input_file, "ALWAYS_ALLOWED_BYTES", MB)
     assert outline(book(SHARED * 500, string(18_000)), "a.xlsx", ["text"]) == [{"text": "a" * 18_000}] * 500
 
 

@@ -13,8 +13,7 @@ from batch.api.batches import Batches
 from batch.storage import DAY, Depot
 from batch.storage.files import Files, content_key
 from batch.worker import off_loop
-from batch.worker.polling import keep_sweeping, poll
-from batch.worker.worker import Worker
+from batch.worker.worker import Worker, keep_sweeping, poll
 from emberline.backends.relay import RelayBackend
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import ApiError, Conflict, Unavailable

@@ -4,10 +4,10 @@ import torch
 from torch.nn.functional import embedding, linear
 from triton import cdiv, next_power_of_2
 
-from emberline.model.gpu.kernels import layers as kernels
-from emberline.model.pools import Attend, Pool
 from emberline.model.spec.config import LeanConfig
 from emberline.model.torch.decoder import LeanDecoder
+from emberline.model.torch.gpu import kernels as kernels
+from emberline.model.torch.step import Attend, Pool
 from emberline.model.torch.weights import Layer, Weights, joined
 
 _NUMBERS = 1024  # that one program takes

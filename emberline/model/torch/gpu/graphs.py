@@ -10,9 +10,9 @@ import torch
 
 from emberline.engine.scheduler import Limits
 from emberline.model.torch.gpu.plan import Plan, most_numbers, pack
+from emberline.model.torch.hardware import to_device
 from emberline.model.torch.runner import Decoder
 from emberline.model.torch.step import Step
-from emberline.model.transfer import to_device
 
 if TYPE_CHECKING:
     from emberline.model.torch.gpu.kv_pool import TritonPool

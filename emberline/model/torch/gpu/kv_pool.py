@@ -7,11 +7,11 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from emberline.engine.scheduler import Limits
-from emberline.model.pools import Attend, KvShape, Rules
+from emberline.model.spec.kv_cache import KvShape
 from emberline.model.torch.gpu import kernels
 from emberline.model.torch.gpu.plan import Plan, pack
-from emberline.model.torch.step import Step
-from emberline.model.transfer import to_device
+from emberline.model.torch.hardware import to_device
+from emberline.model.torch.step import Attend, Rules, Step
 
 _SMALLEST_TILE = 16  # that a matrix unit takes
 _MOST_SPLITS = 32
