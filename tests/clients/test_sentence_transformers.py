@@ -10,7 +10,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.handler.test_embeddings import MINILM, TEXTS
+from tests.handler.http.routes.test_embeddings import MINILM, TEXTS
 from tests.support.processes import serve_process, tool_environment
 
 # Only what our own environment lacks. It lends torch and transformers, which take minutes to install.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from emberline.protocol.deltas import Delta
 from emberline.text.reply_parser import Markup, MarkupReader, TemplateReader
 from emberline.text.tool_formats import HERMES, LLAMA, MISTRAL, THINKING
-from tests.core.test_markup import FUNCTIONS, GEMMA, IN_GEMMA, IN_HERMES, IN_JSON, IN_TAGS
+from tests.emberline.text.test_reply_parser import FUNCTIONS, GEMMA, IN_GEMMA, IN_HERMES, IN_JSON, IN_TAGS
 from tests.fuzz.budget import fuzz
 
 VALUES = ["NaN", "1e999", "9" * 5000, "[" * 2000, '"\\ud800"', "null", "[]", "{}", '"{}"', "true", "3"]

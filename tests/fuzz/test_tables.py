@@ -18,9 +18,9 @@ from batch.tables.jsonl import dump_line, read_jsonl
 from batch.tables.requests import Recipe, read_requests
 from batch.tables.rows import Fault
 from emberline.protocol.models import ModelNames
-from tests.batch.formats.expanding import zipped
-from tests.batch.formats.samples import RECORDS, TABLE, as_csv, as_jsonl, as_parquet, opener, workbook
-from tests.batch.formats.test_reading import FILES, SAVED, TEXTS
+from tests.batch.tables.expanding import zipped
+from tests.batch.tables.samples import RECORDS, TABLE, as_csv, as_jsonl, as_parquet, opener, workbook
+from tests.batch.tables.test_readers import FILES, SAVED, TEXTS
 from tests.fuzz.budget import fuzz
 from tests.support.batches import CHAT, numbered
 

@@ -4,7 +4,7 @@ import pytest
 
 from emberline.model.loading import load_model
 from emberline.settings import Settings
-from tests.core import test_equality as shared
+from tests.emberline.model import test_equality as shared
 from tests.support.models import save_tiny
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,7 @@ from emberline.model.loading import load_model
 from emberline.model.torch import gpu
 from emberline.model.torch.gpu import graphs
 from emberline.settings import Settings
-from tests.core.test_sampler import demanding_sequences
+from tests.emberline.model.torch.test_sampling import demanding_sequences
 from tests.gpu.steps import scattered_tables, step_of
 from tests.support.models import Driver, save_tiny
 

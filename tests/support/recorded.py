@@ -12,10 +12,10 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.relay.upstream import Exchange, Upstream
 from tests.support.http_server import http_server
 from tests.support.processes import EMBERLINE, ROOT, free_port, running, variables, wait_for
 from tests.support.serving import client_for
+from tests.support.upstream import Exchange, Upstream
 
 MODEL = "acme/echo"
 RECORDED_AT, RECORDED_UPSTREAM = 1798255602, "http://127.0.0.1:43065"
