@@ -25,9 +25,9 @@ import typer
 
 from batch.api.batches import Batches
 from batch.client.progress import summary
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.files import Files, content_key
-from batch.worker import off_loop
+from batch.worker import in_thread
 from batch.worker.worker import Worker, keep_sweeping, poll
 from emberline.backends import Backend
 from emberline.protocol.base import Priority
@@ -70,29 +70,31 @@ def input_lines(count: int, size: int) -> Iterator[bytes]:
         )
 
 
-def count_aws_calls(depot: Depot) -> Counter[str]:
+def count_aws_calls(storage: Storage) -> Counter[str]:
     calls: Counter[str] = Counter()
-    for client in {getattr(part, "client", None) for part in (depot.store, depot.jobs, depot.work)} - {None}:
+    for client in {getattr(part, "client", None) for part in (storage.store, storage.jobs, storage.work)} - {
+        None
+    }:
         client.meta.events.register("after-call", lambda model, **_: calls.update([model.name]))
     return calls
 
 
-def keys_read_by_a_poll(depot: Depot, batch: Batch) -> list[str]:
-    store = Mock(wraps=depot.store)
-    Batches(replace(depot, store=store)).get(batch.id)
+def keys_read_by_a_poll(storage: Storage, batch: Batch) -> list[str]:
+    store = Mock(wraps=storage.store)
+    Batches(replace(storage, store=store)).get(batch.id)
     return [f"{name} {arguments[0].replace(batch.id, 'ID')}" for name, arguments, _ in store.method_calls]
 
 
-async def work_until_ended(worker: Worker, user: Depot, batch: Batch) -> tuple[Batch, float, list[str]]:
+async def work_until_ended(worker: Worker, user: Storage, batch: Batch) -> tuple[Batch, float, list[str]]:
     """Also returns when it ended (the last long poll takes longer) and what a status poll read."""
-    working = asyncio.gather(poll(worker), keep_sweeping(worker.depot, worker.stopping))
+    working = asyncio.gather(poll(worker), keep_sweeping(worker.storage, worker.stopping))
     polled: list[str] = []
     began = time.perf_counter()
     while not batch.has_ended:
         if batch.request_counts.completed and not polled:
-            polled = await off_loop(keys_read_by_a_poll, user, batch)
+            polled = await in_thread(keys_read_by_a_poll, user, batch)
         await asyncio.sleep(max(0.25, (time.perf_counter() - began) / 100))
-        batch = await off_loop(Batches(user).get, batch.id)
+        batch = await in_thread(Batches(user).get, batch.id)
         print(summary(batch), end="\r", file=sys.stderr)
     ended = time.perf_counter()
     worker.stopping.set()
@@ -101,7 +103,7 @@ async def work_until_ended(worker: Worker, user: Depot, batch: Batch) -> tuple[B
 
 
 @contextmanager
-def storage(*, emulator: bool) -> Iterator[Settings]:
+def storage_settings(*, emulator: bool) -> Iterator[Settings]:
     with tempfile.TemporaryDirectory() as folder:
         if not emulator:
             yield Settings(store=folder, queue_url=None, work_queue_url=None)
@@ -114,12 +116,15 @@ def storage(*, emulator: bool) -> Iterator[Settings]:
 
 
 def main(lines: int, line_bytes: int = 300, seconds_per_line: float = 0, emulator: bool = False) -> None:
-    with storage(emulator=emulator) as settings:
-        user, depot = Depot.open(settings), Depot.open(settings)  # apart, to count the worker's calls alone
+    with storage_settings(emulator=emulator) as settings:
+        user, storage = (
+            Storage.open(settings),
+            Storage.open(settings),
+        )  # apart, to count the worker's calls alone
         file = Files(user).create(FileCreate(filename="in", purpose="batch"), input_lines(lines, line_bytes))
-        calls, began = count_aws_calls(depot), time.perf_counter()
+        calls, began = count_aws_calls(storage), time.perf_counter()
         batch = Batches(user).create(BatchCreate(input_file_id=file.id, endpoint=CHAT))
-        worker = Worker(depot, Service(settings, ScriptedBackend(seconds_per_line)))
+        worker = Worker(storage, Service(settings, ScriptedBackend(seconds_per_line)))
         batch, ended, polled = asyncio.run(work_until_ended(worker, user, batch))
         with user.store.open(content_key(str(batch.output_file_id))) as rows:
             in_order = sum(json.loads(row)["custom_id"] == f"id-{n}" for n, row in enumerate(rows))

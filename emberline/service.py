@@ -81,8 +81,8 @@ def _choose_backend(settings: Settings, raise_load_errors: bool) -> Backend:
         return BuiltinBackend(settings, raise_load_errors=raise_load_errors)
     from emberline.backends.gpu_function import function_backend
 
-    patient = function_backend(settings, settings.gpu_function)
+    with_wait = function_backend(settings, settings.gpu_function)
     if not settings.cpu_fallback:
-        return patient
-    hasty = function_backend(settings.model_copy(update={"wake_seconds": 0}), settings.gpu_function)
-    return FallbackBackend(hasty, BuiltinBackend(settings, raise_load_errors=True), patient)
+        return with_wait
+    without_wait = function_backend(settings.model_copy(update={"wake_seconds": 0}), settings.gpu_function)
+    return FallbackBackend(without_wait, BuiltinBackend(settings, raise_load_errors=True), with_wait)

@@ -8,7 +8,7 @@ import typer
 
 from batch.client.cli import app as batch_commands
 from batch.client.commands import FAULT, REFUSED
-from batch.storage import Depot, check_depot
+from batch.storage import Storage, check_storage
 from batch.worker.worker import work_until_signalled
 from emberline import logs
 from emberline.flags import with_settings
@@ -45,7 +45,7 @@ def serve(
 def worker(settings: Settings) -> None:
     """Run batches from the queue."""
     logs.configure(settings)
-    check_depot(Depot.open(settings))
+    check_storage(Storage.open(settings))
     work_until_signalled(settings)
 
 

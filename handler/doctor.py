@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import closing
 
-from batch.storage import Depot, check_store, ids
+from batch.storage import Storage, check_store, ids
 from batch.storage.messages import Advance
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
@@ -50,8 +50,8 @@ def _access(settings: Settings) -> str:
 
 
 def _store(settings: Settings) -> str:
-    check_store(depot := Depot.open(settings))
-    store, key = depot.store, f"doctor/{uuid.uuid4().hex}"
+    check_store(storage := Storage.open(settings))
+    store, key = storage.store, f"doctor/{uuid.uuid4().hex}"
     store.write(key, b"first")
     try:
         if store.create(key, b"second") or store.read(key) != b"first":
@@ -65,14 +65,14 @@ def _store(settings: Settings) -> str:
 
 def _queue(settings: Settings) -> str:
     """The work queue is only looked at, since a message there would wake a GPU."""
-    depot = Depot.open(settings)
-    waiting = sum(queue.depth() for queue in {depot.jobs, depot.work})
+    storage = Storage.open(settings)
+    waiting = sum(queue.depth() for queue in {storage.jobs, storage.work})
     probe = Advance(batch_id=ids.new_id(ids.BATCH, time.time()))  # of no batch: a worker would just drop it
-    depot.send(probe)
-    if delivery := depot.jobs.receive(hide_seconds=1):
-        depot.jobs.hide(delivery.receipt, 1)
+    storage.send(probe)
+    if delivery := storage.jobs.receive(hide_seconds=1):
+        storage.jobs.hide(delivery.receipt, 1)
         if probe.batch_id in delivery.body:
-            depot.jobs.delete(delivery.receipt)
+            storage.jobs.delete(delivery.receipt)
     return f"{settings.queue_url or 'SQLite'} takes and gives messages; {waiting} waiting"
 
 
@@ -105,7 +105,7 @@ def _model(settings: Settings) -> str:
 
 async def _ask(service: Service) -> None:
     try:
-        await (await service.prepare(ChatRequest.harmless())).whole()
+        await (await service.prepare(ChatRequest.minimal())).whole()
     except InvalidRequest as error:
         if error.code != "unsupported_route":  # an embedding model, which has run a step by now
             raise

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from typing import Any
 
-from handler.aws_lambda.events import Event, Function, is_background
+from handler.aws_lambda.events import Event, LambdaFunction, is_background
 
 __all__ = ["handler"]
 
@@ -18,6 +18,6 @@ def handler(event: Event, context: Any) -> Event:
 
 
 @functools.cache
-def _function() -> tuple[Function, asyncio.AbstractEventLoop]:
+def _function() -> tuple[LambdaFunction, asyncio.AbstractEventLoop]:
     """Lives from one call to the next. The model is loaded by the first call that needs it."""
-    return Function.open(), asyncio.new_event_loop()
+    return LambdaFunction.open(), asyncio.new_event_loop()

@@ -6,7 +6,7 @@ import typer
 
 from emberline.flags import with_settings
 from emberline.settings import Settings
-from infra.options import DEPLOYED_SETTINGS, Options, Shape, Weights, check_name
+from infra.options import DEPLOYED_SETTINGS, Options, Shape, WeightsLocation, check_name
 
 app = typer.Typer()
 
@@ -28,7 +28,8 @@ def deploy(
     ] = False,
     image: Annotated[str | None, typer.Option(help="An image in ECR, in place of a build.")] = None,
     weights: Annotated[
-        Weights | None, typer.Option(help="Where they are kept. By default in a built image, if they fit.")
+        WeightsLocation | None,
+        typer.Option(help="Where they are kept. By default in a built image, if they fit."),
     ] = None,
     memory_mb: Annotated[
         int | None,

@@ -11,12 +11,12 @@ from pydantic import SecretStr
 
 from emberline import aws
 from emberline.model.spec import files
-from emberline.model.spec.size import weigh
+from emberline.model.spec.size import measure_model
 from emberline.protocol.errors import EmberlineError, SetupError, Unavailable
 from emberline.settings import Settings, short_key_warning
 from infra import images, stacks
 from infra.account import Account
-from infra.options import ECR_IMAGE, FRONT_SETTINGS, MODEL_SETTINGS, Options, Weights
+from infra.options import ECR_IMAGE, FRONT_SETTINGS, MODEL_SETTINGS, Options, WeightsLocation
 from infra.sizing import GB, Gpu, fit
 from infra.stacks import Stacks
 
@@ -53,16 +53,16 @@ class _Deployment:
         self.options, self.settings = options, settings
         self.model_places = [settings.model] if settings.model.startswith("s3://") else []
         stacks.check_places([*self.model_places, *settings.input_prefixes])
-        self.footprint = weigh(settings)
-        self.sizing = sizing = fit(self.footprint, options, settings)
+        self.model_size = measure_model(settings)
+        self.sizing = sizing = fit(self.model_size, options, settings)
         runs_on = f"a {sizing.gpu.memory_gb} GB GPU" if sizing.gpu else f"a function of {sizing.memory_mb} MB"
-        say(f"Model: {settings.names.id}, {self.footprint.stored / GB:.1f} GB, fits {runs_on}")
+        say(f"Model: {settings.names.id}, {self.model_size.stored / GB:.1f} GB, fits {runs_on}")
 
         self.ordinary_target = "cpu" if sizing.loads_on_cpu else "front"
         self.images = {self.ordinary_target: options.front_image or options.image}  # by target, once in ECR
         if sizing.gpu:
             self.images["gpu"] = options.image
-        self.model_url = settings.model if self.model_places and sizing.weights is Weights.S3 else ""
+        self.model_url = settings.model if self.model_places and sizing.weights is WeightsLocation.S3 else ""
         self.zones: list[str] = []
         self.reserved_calls = 0
         self.storage: dict[str, str] = {}
@@ -96,7 +96,7 @@ class _Deployment:
         for target in to_build:  # before the account is touched, since it is the likeliest to fail
             yield f"Build the {target} image", partial(self._build, target)
         yield f"Deploy {name}-storage: the bucket and the queues", self._deploy_storage
-        if self.sizing.weights is Weights.S3 and not self.model_places:
+        if self.sizing.weights is WeightsLocation.S3 and not self.model_places:
             yield "Copy the weights to the bucket", self._upload_weights
         if to_build:
             yield f"Deploy {name}-images, and push", self._push
@@ -159,7 +159,7 @@ class _Deployment:
         return 0
 
     def _build(self, target: str) -> None:
-        is_baked = self.sizing.weights is Weights.IMAGE and target != "front"
+        is_baked = self.sizing.weights is WeightsLocation.IMAGE and target != "front"
         images.build(
             self.checkout, target, f"{self.options.name}:{target}", self.settings.model if is_baked else ""
         )
@@ -168,7 +168,7 @@ class _Deployment:
         self.storage = self.stacks.apply("storage", {})
 
     def _upload_weights(self) -> None:
-        bucket, folder = self.storage["Bucket"], f"models/{self.footprint.version}"
+        bucket, folder = self.storage["Bucket"], f"models/{self.model_size.version}"
         self.model_url = f"s3://{bucket}/{folder}"
         s3, marker = aws.client("s3"), f"{folder}.complete"
         with aws.aws_call(self.model_url):

@@ -30,7 +30,7 @@ class Shape(StrEnum):
     GPU = "gpu"
 
 
-class Weights(StrEnum):
+class WeightsLocation(StrEnum):
     IMAGE = "image"
     S3 = "s3"
 
@@ -42,7 +42,7 @@ class Options:
     name: str
     shape: Shape
     image: str | None
-    weights: Weights | None
+    weights: WeightsLocation | None
     memory_mb: int | None
     max_calls: int
     alarm_topic: str | None

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from emberline.model.spec.size import Footprint
+from emberline.model.spec.size import ModelSize
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
-from infra.options import Options, Shape, Weights
+from infra.options import Options, Shape, WeightsLocation
 
 GB, MIB = 10**9, 2**20
 _CPU_OVERHEAD = 1536 * MIB  # torch, activations and the least KV pool worth having
 _GPU_OVERHEAD = 3072 * MIB  # the same, with CUDA's context
 _LARGEST_FILE_IN_IMAGE = 10 * GB
 # Lambda's limits, less the libraries in an image and some scratch space in /tmp.
-_ROOM_ON_CPU = {Weights.IMAGE: 8 * GB, Weights.S3: 9 * GB}
-_ROOM_ON_GPU = {Weights.IMAGE: 22 * GB, Weights.S3: 33 * GB}
+_ROOM_ON_CPU = {WeightsLocation.IMAGE: 8 * GB, WeightsLocation.S3: 9 * GB}
+_ROOM_ON_GPU = {WeightsLocation.IMAGE: 22 * GB, WeightsLocation.S3: 33 * GB}
 _BEYOND = "For a bigger model, serve it elsewhere and set EMBERLINE_UPSTREAM_URL."
 
 
@@ -40,20 +40,20 @@ class Sizing:
     gpu: Gpu | None
     model_mb: int  # what the model needs in the ordinary function, or 0 in a front that only relays
     memory_mb: int  # the ordinary function's
-    weights: Weights
+    weights: WeightsLocation
 
     @property
     def loads_on_cpu(self) -> bool:
         return self.model_mb > 0
 
 
-def fit(footprint: Footprint, options: Options, settings: Settings) -> Sizing:
+def fit(model_size: ModelSize, options: Options, settings: Settings) -> Sizing:
     if settings.cpu_fallback and options.shape is Shape.CPU:
         raise SetupError("--cpu-fallback needs --shape gpu.")
-    gpu = _choose_gpu(footprint, options.gpu_memory) if options.shape is Shape.GPU else None
+    gpu = _choose_gpu(model_size, options.gpu_memory) if options.shape is Shape.GPU else None
     loads_on_cpu = gpu is None or settings.cpu_fallback
     memory_mb = options.memory_mb or (10240 if loads_on_cpu else 2048)
-    model_mb = (footprint.on_cpu(tuned=settings.tuned) + _CPU_OVERHEAD) // MIB if loads_on_cpu else 0
+    model_mb = (model_size.on_cpu(tuned=settings.tuned) + _CPU_OVERHEAD) // MIB if loads_on_cpu else 0
     if model_mb > memory_mb:
         advice = "Leave out --cpu-fallback." if gpu else "Try --shape gpu."
         raise SetupError(
@@ -61,13 +61,13 @@ def fit(footprint: Footprint, options: Options, settings: Settings) -> Sizing:
             + (advice if model_mb > 10240 else "Raise --memory-mb.")
         )
     room = _ROOM_ON_CPU if loads_on_cpu else _ROOM_ON_GPU
-    return Sizing(gpu, model_mb, memory_mb, _place_weights(footprint, options, settings, room))
+    return Sizing(gpu, model_mb, memory_mb, _place_weights(model_size, options, settings, room))
 
 
-def _choose_gpu(footprint: Footprint, memory_gb: int | None) -> Gpu:
+def _choose_gpu(model_size: ModelSize, memory_gb: int | None) -> Gpu:
     if memory_gb is not None and memory_gb not in _GPUS:
         raise SetupError(f"--gpu-memory must be 16, 24 or 48, and not {memory_gb}.")
-    needed = footprint.loaded(2) + _GPU_OVERHEAD
+    needed = model_size.loaded(2) + _GPU_OVERHEAD
     enough = [gpu.memory_gb for gpu in _GPUS.values() if needed <= gpu.usable_mib * MIB]
     if not enough:
         raise SetupError(
@@ -81,26 +81,26 @@ def _choose_gpu(footprint: Footprint, memory_gb: int | None) -> Gpu:
 
 
 def _place_weights(
-    footprint: Footprint, options: Options, settings: Settings, room: dict[Weights, int]
-) -> Weights:
-    objection = _why_not_in_image(footprint, options, settings, room[Weights.IMAGE])
-    if options.weights is Weights.IMAGE and objection:
+    model_size: ModelSize, options: Options, settings: Settings, room: dict[WeightsLocation, int]
+) -> WeightsLocation:
+    objection = _why_not_in_image(model_size, options, settings, room[WeightsLocation.IMAGE])
+    if options.weights is WeightsLocation.IMAGE and objection:
         raise SetupError(f"The weights cannot go in the image: {objection}. Use --weights s3.")
     # A given image may hold any model or none, so it is trusted only when told.
-    place = options.weights or (Weights.S3 if objection or options.image else Weights.IMAGE)
-    if place is Weights.S3 and footprint.stored > room[place]:
+    place = options.weights or (WeightsLocation.S3 if objection or options.image else WeightsLocation.IMAGE)
+    if place is WeightsLocation.S3 and model_size.stored > room[place]:
         raise SetupError(
-            f"The model's files take {footprint.stored / GB:.0f} GB, "
+            f"The model's files take {model_size.stored / GB:.0f} GB, "
             f"and the function's /tmp has room for {room[place] // GB} GB. {_BEYOND}"
         )
     return place
 
 
-def _why_not_in_image(footprint: Footprint, options: Options, settings: Settings, room: int) -> str | None:
+def _why_not_in_image(model_size: ModelSize, options: Options, settings: Settings, room: int) -> str | None:
     if not options.image and (settings.model_is_folder or settings.model.startswith("s3://")):
         return "a build fetches them from the hub"
-    if footprint.stored > room:
+    if model_size.stored > room:
         return f"it has room for {room // GB} GB"
-    if max(footprint.file_bytes) > _LARGEST_FILE_IN_IMAGE:
+    if max(model_size.file_bytes) > _LARGEST_FILE_IN_IMAGE:
         return f"Lambda takes no file over {_LARGEST_FILE_IN_IMAGE // GB} GB"
     return None

@@ -41,7 +41,7 @@ def aws(emulator, monkeypatch):
 
 
 @pytest.fixture(params=["embedded", "aws"])
-def storage(request, tmp_path):
+def storage_settings(request, tmp_path):
     """The settings of each back end in turn."""
     if request.param == "aws":
         return request.getfixturevalue("aws").settings

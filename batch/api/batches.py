@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from batch.api.idempotency import claim_call, claim_name
-from batch.api.inputs import Source, find_source
+from batch.api.inputs import InputLocation, find_input
 from batch.pipeline.advance import launch
 from batch.pipeline.ledger import ORDERS, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.status import current_status, read_progress
-from batch.storage import DAY, Depot, ids
+from batch.storage import DAY, Storage, ids
 from batch.storage.files import Files, content_key
 from batch.storage.messages import Advance
 from batch.storage.store import read_chunks
@@ -18,13 +18,13 @@ from emberline.protocol.errors import Conflict, InvalidRequest, NotFound
 from emberline.service import ENDPOINTS
 
 
-def new_order(depot: Depot, input_file_id: str, source: Source, **details: Any) -> Order:
-    now = depot.now()
+def new_order(storage: Storage, input_file_id: str, source: InputLocation, **details: Any) -> Order:
+    now = storage.now()
     defaults = {"endpoint": "/v1/chat/completions", "expires_at": now + DAY}
     return Order(
-        id=ids.new_id(ids.BATCH, depot.clock()),
+        id=ids.new_id(ids.BATCH, storage.clock()),
         created_at=now,
-        names=depot.settings.names,
+        names=storage.settings.names,
         input_file_id=input_file_id,
         source=source,
         **defaults | details,
@@ -40,16 +40,16 @@ def check_endpoint(endpoint: str, param: str) -> None:
 class Batches:
     """`key` is the caller's idempotency key, and `retries` the SDK's count of its own retries."""
 
-    def __init__(self, depot: Depot, *, expiring: bool = True) -> None:
-        self._depot = depot
+    def __init__(self, storage: Storage, *, expiring: bool = True) -> None:
+        self._storage = storage
         self._lifetime = {} if expiring else {"expires_at": None}
 
     def create(self, request: BatchCreate, key: str | None = None, retries: int | None = None) -> Batch:
-        arrived = self._depot.now()
+        arrived = self._storage.now()
         check_endpoint(request.endpoint, "endpoint")
-        source = find_source(self._depot, request.input_file_id, "input_file_id")
+        source = find_input(self._storage, request.input_file_id, "input_file_id")
         order = new_order(
-            self._depot,
+            self._storage,
             request.input_file_id,
             source,
             endpoint=request.endpoint,
@@ -62,19 +62,19 @@ class Batches:
 
     def retry(self, batch_id: str, key: str | None = None, retries: int | None = None) -> Batch:
         """A new batch of the lines that failed in an ended one."""
-        arrived = self._depot.now()
+        arrived = self._storage.now()
         earlier, batch = self._order(batch_id), self.get(batch_id)
         if not batch.error_file_id:
             reason = "has no failed lines" if batch.has_ended else "has not ended yet"
             raise Conflict(f"The batch {reason}.", code="nothing_to_retry")
-        if (served := self._depot.settings.names.id) != batch.model:
+        if (served := self._storage.settings.names.id) != batch.model:
             message = f"The batch ran on {batch.model}, so {served} cannot answer the rest of it."
             raise Conflict(message, code="model_not_found")
-        Files(self._depot).get(batch.error_file_id, "error_file_id")
-        if not earlier.source.store(self._depot).stat(earlier.source.key):
+        Files(self._storage).get(batch.error_file_id, "error_file_id")
+        if not earlier.source.store(self._storage).stat(earlier.source.key):
             raise NotFound("The batch's input is gone.", param="input_file_id", code="file_not_found")
         order = new_order(
-            self._depot,
+            self._storage,
             earlier.input_file_id,
             earlier.source,
             **earlier.model_dump(include={"endpoint", "recipe", "metadata", "output_seconds"}),
@@ -88,15 +88,15 @@ class Batches:
         return self._status(self._order(batch_id))
 
     def listing(self, after: str | None = None) -> Iterator[Batch]:
-        store = self._depot.store
+        store = self._storage.store
         orders = (Order.find(store, key) for key in store.keys(ORDERS, ORDERS + after if after else ""))
         return (self._status(order) for order in orders if order)
 
     def cancel(self, batch_id: str) -> Batch:
         order = self._order(batch_id)
-        ledger = Ledger(self._depot.store, batch_id)
-        if not ledger.ended() and ledger.decide("cancelled", self._depot.clock()).ending == "cancelled":
-            self._depot.send(Advance(batch_id=batch_id))
+        ledger = Ledger(self._storage.store, batch_id)
+        if not ledger.ended() and ledger.decide("cancelled", self._storage.clock()).ending == "cancelled":
+            self._storage.send(Advance(batch_id=batch_id))
         batch = self._status(order)
         if batch.status not in ("cancelling", "cancelled"):
             raise Conflict(f"A batch that is {batch.status} cannot be cancelled.", code="batch_ended")
@@ -106,26 +106,28 @@ class Batches:
         """The rows of all lines that have finished so far, successes and failures alike."""
         batch = self.get(batch_id)
         if not batch.has_ended:
-            return _results_so_far(Ledger(self._depot.store, batch_id))
-        files = [Files(self._depot).get(each) for each in (batch.output_file_id, batch.error_file_id) if each]
-        return read_chunks(self._depot.store, *(content_key(file.id) for file in files))
+            return _results_so_far(Ledger(self._storage.store, batch_id))
+        files = [
+            Files(self._storage).get(each) for each in (batch.output_file_id, batch.error_file_id) if each
+        ]
+        return read_chunks(self._storage.store, *(content_key(file.id) for file in files))
 
     def _start(self, order: Order, key: str | None, retries: int | None, arrived: int) -> Batch:
         if key:
-            order = claim_name(self._depot, order, "key", key)
+            order = claim_name(self._storage, order, "key", key)
         elif retries is not None:
-            order = claim_call(self._depot, order, arrived, is_retry=retries > 0)
-        launch(self._depot, order)
+            order = claim_call(self._storage, order, arrived, is_retry=retries > 0)
+        launch(self._storage, order)
         return self._status(order)
 
     def _order(self, batch_id: str) -> Order:
-        order = Ledger(self._depot.store, batch_id).order() if ids.is_id(ids.BATCH, batch_id) else None
+        order = Ledger(self._storage.store, batch_id).order() if ids.is_id(ids.BATCH, batch_id) else None
         if order is None:
             raise NotFound(f"There is no batch {batch_id!r}.", param="batch_id", code="batch_not_found")
         return order
 
     def _status(self, order: Order) -> Batch:
-        return current_status(Ledger(self._depot.store, order.id), order)
+        return current_status(Ledger(self._storage.store, order.id), order)
 
 
 def _results_so_far(ledger: Ledger) -> Iterator[bytes]:

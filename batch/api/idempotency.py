@@ -1,7 +1,7 @@
 """One batch for one wish, however often it is voiced."""
 
 from batch.pipeline.ledger import Order
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.ids import BATCH, digest, new_id
 from emberline.protocol.errors import Conflict
 
@@ -9,17 +9,17 @@ _RETRY_SECONDS = 1800  # the SDK's three tries, of ten minutes each at most
 _OVERTAKEN_SECONDS = 60
 
 
-def claim_name(depot: Depot, order: Order, *name: str) -> Order:
+def claim_name(storage: Storage, order: Order, *name: str) -> Order:
     """The order that has this name: ours, unless another came first."""
-    return _if_same(_claim(depot, order, _key(name)), order.fingerprint, name)
+    return _if_same(_claim(storage, order, _key(name)), order.fingerprint, name)
 
 
-def named_order(depot: Depot, fingerprint: str, *name: str) -> Order | None:
-    order = Order.find(depot.store, _key(name))
+def named_order(storage: Storage, fingerprint: str, *name: str) -> Order | None:
+    order = Order.find(storage.store, _key(name))
     return _if_same(order, fingerprint, name) if order else None
 
 
-def claim_call(depot: Depot, order: Order, arrived: int, *, is_retry: bool) -> Order:
+def claim_call(storage: Storage, order: Order, arrived: int, *, is_retry: bool) -> Order:
     """For SDK calls, which have no name, and say only whether they are a retry.
 
     Equal requests are numbered. A retry joins the latest. A first try starts the next, unless the latest
@@ -28,15 +28,15 @@ def claim_call(depot: Depot, order: Order, arrived: int, *, is_retry: bool) -> O
     """
     prefix = f"identities/{order.fingerprint}/"
     window = _RETRY_SECONDS if is_retry else _OVERTAKEN_SECONDS
-    number = max((int(key.removeprefix(prefix)[:8]) for key in depot.store.keys(prefix)), default=0)
-    latest = Order.find(depot.store, f"{prefix}{number:08d}")
+    number = max((int(key.removeprefix(prefix)[:8]) for key in storage.store.keys(prefix)), default=0)
+    latest = Order.find(storage.store, f"{prefix}{number:08d}")
     if latest and arrived > latest.created_at + window:
         latest = None
-    while not (latest and (is_retry or _is_first_try_of(depot, order, latest))):
+    while not (latest and (is_retry or _is_first_try_of(storage, order, latest))):
         number += 1
         # A fresh id each time: the last number may hold our order, yet belong to another first try.
-        fresh = order.model_copy(update={"id": new_id(BATCH, depot.clock())})
-        latest = _claim(depot, fresh, f"{prefix}{number:08d}")
+        fresh = order.model_copy(update={"id": new_id(BATCH, storage.clock())})
+        latest = _claim(storage, fresh, f"{prefix}{number:08d}")
     return latest
 
 
@@ -50,9 +50,9 @@ def _if_same(order: Order, fingerprint: str | None, name: tuple[str, ...]) -> Or
     return order
 
 
-def _claim(depot: Depot, order: Order, key: str) -> Order:
-    return order.model_copy(update={"identity": key}).commit(depot.store, key)
+def _claim(storage: Storage, order: Order, key: str) -> Order:
+    return order.model_copy(update={"identity": key}).commit(storage.store, key)
 
 
-def _is_first_try_of(depot: Depot, order: Order, latest: Order) -> bool:
-    return order.commit(depot.store, f"{latest.identity}.first").id == order.id
+def _is_first_try_of(storage: Storage, order: Order, latest: Order) -> bool:
+    return order.commit(storage.store, f"{latest.identity}.first").id == order.id

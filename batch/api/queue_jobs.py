@@ -7,12 +7,12 @@ from typing import Any
 
 from batch.api.batches import check_endpoint, new_order
 from batch.api.idempotency import claim_name, named_order
-from batch.api.inputs import INBOX, Source, find_source
+from batch.api.inputs import INBOX, InputLocation, find_input
 from batch.pipeline.advance import launch
 from batch.pipeline.ledger import Order
-from batch.storage import Depot, ids
+from batch.storage import Storage, ids
 from batch.storage.files import Files
-from batch.storage.messages import JOB_ID, Drop, FileJob, RequestJob
+from batch.storage.messages import JOB_ID, FileJob, InboxEvent, RequestJob
 from batch.storage.records import Record
 from batch.storage.store import is_safe_key
 from batch.tables.requests import Recipe
@@ -28,49 +28,51 @@ class Rejection(Record):
     message: str
 
 
-def start_job(depot: Depot, job: RequestJob | FileJob) -> None:
+def start_job(storage: Storage, job: RequestJob | FileJob) -> None:
     """Raises `InvalidRequest` for a message that can never start a batch."""
     fingerprint = ids.digest(json.dumps(job.model_dump(), sort_keys=True))
     # A repeat must not depend on the input, which its owner may have deleted since.
-    order = named_order(depot, fingerprint, "job", job.id)
+    order = named_order(storage, fingerprint, "job", job.id)
     if order is None:
-        order = _order_for_request(depot, job) if isinstance(job, RequestJob) else _order_for_file(depot, job)
-        order = claim_name(depot, order.model_copy(update={"fingerprint": fingerprint}), "job", job.id)
-    launch(depot, order)
+        order = (
+            _order_for_request(storage, job) if isinstance(job, RequestJob) else _order_for_file(storage, job)
+        )
+        order = claim_name(storage, order.model_copy(update={"fingerprint": fingerprint}), "job", job.id)
+    launch(storage, order)
 
 
-def start_drop(depot: Depot, drop: Drop) -> None:
-    url = f"s3://{drop.bucket}/{drop.key}"
-    key = url.removeprefix(f"{depot.store.url}/")
+def start_inbox_batch(storage: Storage, event: InboxEvent) -> None:
+    url = f"s3://{event.bucket}/{event.key}"
+    key = url.removeprefix(f"{storage.store.url}/")
     if not key.startswith(INBOX) or key.endswith("/"):
         return  # the store's own writes, or a folder made in the console
     if not is_safe_key(key) or len(key.encode()) > _LONGEST_DROP_NAME:
         raise InvalidRequest(f"The name {key!r} cannot be repeated under {OUTBOX}.", code="invalid_name")
-    order = new_order(depot, url, Source(key=key, name=key, etag=drop.etag), recipe=Recipe())
+    order = new_order(storage, url, InputLocation(key=key, name=key, etag=event.etag), recipe=Recipe())
     order = order.model_copy(update={"outbox": f"{OUTBOX}{key.removeprefix(INBOX)}/{order.id}/"})
-    launch(depot, claim_name(depot, order, "drop", drop.sequencer, key))
+    launch(storage, claim_name(storage, order, "drop", event.sequencer, key))
 
 
-def set_aside(depot: Depot, body: str, error: InvalidRequest) -> str:
+def reject_message(storage: Storage, body: str, error: InvalidRequest) -> str:
     """Keep a message with the reason for its refusal, where its sender can find it. Returns the key."""
     name = ids.digest(body)[:32]
     with suppress(ValueError, RecursionError, LookupError, TypeError):
         if re.fullmatch(JOB_ID, job_id := json.loads(body)["id"]):
             name = job_id
     key = f"{OUTBOX}_rejected/{name}.json"
-    Rejection(error=error.envelope()["error"], message=body).overwrite(depot.store, key)
+    Rejection(error=error.envelope()["error"], message=body).overwrite(storage.store, key)
     return key
 
 
-def _order_for_request(depot: Depot, job: RequestJob) -> Order:
+def _order_for_request(storage: Storage, job: RequestJob) -> Order:
     check_endpoint(job.url, "url")
     line = json.dumps({"custom_id": job.id, "method": "POST", "url": job.url, "body": job.body}).encode()
-    file = Files(depot).create(FileCreate(filename=f"{job.id}.jsonl", purpose="batch"), [line])
-    source = find_source(depot, file.id, "body")
-    return new_order(depot, file.id, source, endpoint=job.url, outbox=f"{OUTBOX}{job.id}.json")
+    file = Files(storage).create(FileCreate(filename=f"{job.id}.jsonl", purpose="batch"), [line])
+    source = find_input(storage, file.id, "body")
+    return new_order(storage, file.id, source, endpoint=job.url, outbox=f"{OUTBOX}{job.id}.json")
 
 
-def _order_for_file(depot: Depot, job: FileJob) -> Order:
+def _order_for_file(storage: Storage, job: FileJob) -> Order:
     recipe = Recipe(**job.model_dump(include=set(Recipe.model_fields)))
-    source = find_source(depot, job.input, "input")
-    return new_order(depot, job.input, source, recipe=recipe, outbox=f"{OUTBOX}{job.id}/")
+    source = find_input(storage, job.input, "input")
+    return new_order(storage, job.input, source, recipe=recipe, outbox=f"{OUTBOX}{job.id}/")

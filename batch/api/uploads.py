@@ -6,10 +6,10 @@ Parts are plain objects: what fits in a Lambda request is smaller than S3's smal
 import hashlib
 from collections.abc import Iterable, Iterator
 
-from batch.storage import Depot, ids
+from batch.storage import Storage, ids
 from batch.storage.files import Files, check_size
 from batch.storage.records import Record
-from batch.storage.retention import dispose_of
+from batch.storage.retention import schedule_deletion
 from batch.storage.store import read_chunks
 from emberline.protocol.errors import Conflict, InvalidRequest, NotFound
 from emberline.protocol.files import Upload, UploadComplete, UploadCreate, UploadPart
@@ -31,15 +31,15 @@ class UploadEnd(Record):
 
 
 class Uploads:
-    def __init__(self, depot: Depot) -> None:
-        self._depot = depot
-        self._store = depot.store
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._store = storage.store
 
     def create(self, request: UploadCreate) -> Upload:
         check_size(request.bytes, "bytes")
-        upload_id = ids.new_id(ids.UPLOAD, self._depot.clock())
-        record = UploadRecord(request=request, created_at=self._depot.now())
-        dispose_of(self._store, _key(upload_id, ""), at=record.created_at + 2 * _LIFE_SECONDS)
+        upload_id = ids.new_id(ids.UPLOAD, self._storage.clock())
+        record = UploadRecord(request=request, created_at=self._storage.now())
+        schedule_deletion(self._store, _key(upload_id, ""), at=record.created_at + 2 * _LIFE_SECONDS)
         record.commit(self._store, _key(upload_id, "upload"))
         link = self._store.upload_url(_key(upload_id, _DIRECT))
         return _describe(upload_id, record).model_copy(update={"upload_url": link})
@@ -48,9 +48,9 @@ class Uploads:
         self._get(upload_id)
         if UploadEnd.find(self._store, _key(upload_id, "end")):
             raise Conflict("This upload has ended, and takes no more parts.", code="upload_ended")
-        part_id = ids.new_id(ids.PART, self._depot.clock())
+        part_id = ids.new_id(ids.PART, self._storage.clock())
         self._store.write_stream(_key(upload_id, part_id), chunks)
-        return UploadPart(id=part_id, created_at=self._depot.now(), upload_id=upload_id)
+        return UploadPart(id=part_id, created_at=self._storage.now(), upload_id=upload_id)
 
     def complete(self, upload_id: str, request: UploadComplete) -> Upload:
         record = self._get(upload_id)
@@ -59,7 +59,7 @@ class Uploads:
         if request.md5 and request.md5.lower() != _md5(read_chunks(self._store, *keys)):
             raise InvalidRequest("The parts do not have the checksum that 'md5' gives.", param="md5")
         end = self._end(upload_id, parts)
-        files = Files(self._depot)
+        files = Files(self._storage)
         file = files.describe(ids.new_id(ids.FILE, end.at, derived_from=upload_id), record.request)
         file = files.put(file, read_chunks(self._store, *keys))
         return _describe(upload_id, record).model_copy(update={"status": "completed", "file": file})
@@ -72,13 +72,13 @@ class Uploads:
     def _get(self, upload_id: str) -> UploadRecord:
         known = ids.is_id(ids.UPLOAD, upload_id)
         record = UploadRecord.find(self._store, _key(upload_id, "upload")) if known else None
-        if record is None or self._depot.now() > record.created_at + _LIFE_SECONDS:
+        if record is None or self._storage.now() > record.created_at + _LIFE_SECONDS:
             message = f"There is no upload {upload_id!r}. Uploads expire after an hour."
             raise NotFound(message, param="upload_id", code="upload_not_found")
         return record
 
     def _end(self, upload_id: str, parts: list[str] | None) -> UploadEnd:
-        end = UploadEnd(parts=parts, at=self._depot.clock()).commit(self._store, _key(upload_id, "end"))
+        end = UploadEnd(parts=parts, at=self._storage.clock()).commit(self._store, _key(upload_id, "end"))
         if end.parts != parts:
             how = "cancelled" if end.parts is None else "completed"
             raise Conflict(f"This upload was already {how}.", code="upload_ended")

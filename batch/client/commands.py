@@ -17,7 +17,7 @@ from batch.client.progress import summary, watch
 from batch.client.remote import RemoteClient
 from batch.client.resume import Run
 from batch.client.staging import Staged, stage
-from batch.storage import Depot, ids
+from batch.storage import Storage, ids
 from batch.tables.jsonl import dump_line
 from batch.tables.requests import Recipe
 from batch.tables.writers import check_writable
@@ -128,7 +128,7 @@ def _home(settings: Settings) -> Path:
 
 def _connect(settings: Settings, url: str | None) -> Client:
     key = next(iter(settings.api_keys), None)
-    return RemoteClient(url, key) if url else DirectClient(Depot.open(settings))
+    return RemoteClient(url, key) if url else DirectClient(Storage.open(settings))
 
 
 def _stage(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> AbstractContextManager[Staged]:

@@ -8,7 +8,7 @@ from batch.client.client import DirectClient
 from batch.client.progress import watch
 from batch.pipeline.dispatch import dispatch_again
 from batch.pipeline.sweep import sweep
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.queue import SqliteQueue
 from batch.worker.worker import Worker, poll, stop_on_signals
 from emberline.protocol.batches import Batch
@@ -20,17 +20,17 @@ class LocalClient(DirectClient):
     """Its records are in the usual store, where the other commands find them. Its queue is its own."""
 
     def __init__(self, settings: Settings, scratch: Path) -> None:
-        shared = Depot.open(settings)
+        shared = Storage.open(settings)
         sweep(shared)  # on a laptop, nothing else may ever delete what is past retention
         jobs, work = SqliteQueue(scratch / "jobs.db"), SqliteQueue(scratch / "work.db")
         super().__init__(replace(shared, jobs=jobs, work=work), expiring=False)
 
     async def work_through(self, batch: Batch) -> None:
         """Returns at the batch's end or, after a signal, once all finished lines are saved."""
-        dispatch_again(self._depot, batch.id)
+        dispatch_again(self._storage, batch.id)
         # The batch may have been begun with the same model in a folder of another name.
-        settings = self._depot.settings.model_copy(update={"model_name": batch.model})
-        worker = Worker(self._depot, Service(settings), sole=True)
+        settings = self._storage.settings.model_copy(update={"model_name": batch.model})
+        worker = Worker(self._storage, Service(settings), sole=True)
         stop_on_signals(worker)
         watching = asyncio.create_task(watch(self, batch))
         watching.add_done_callback(lambda _: worker.stopping.set())

@@ -4,7 +4,7 @@ import asyncio
 from datetime import datetime
 
 from batch.client.client import Client
-from batch.worker import off_loop
+from batch.worker import in_thread
 from emberline.protocol.batches import Batch
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5  # seconds: on AWS, each poll of a long batch is paid for
@@ -29,7 +29,7 @@ async def watch(client: Client, batch: Batch) -> None:
         while not batch.has_ended:
             await asyncio.sleep(pause)
             pause = min(pause * 1.02, _LONGEST_PAUSE)
-            batch = await off_loop(client.get, batch.id)
+            batch = await in_thread(client.get, batch.id)
             if batch.status_details and batch.status_details != told:
                 progress.console.print(told := batch.status_details, markup=False)
             speed = progress.tasks[0].speed

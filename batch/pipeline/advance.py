@@ -7,10 +7,10 @@ from batch.pipeline.ledger import Ledger, Manifest, Order, Result, Verdict
 from batch.pipeline.plan import plan
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.status import Progress, Tally, describe, read_progress
-from batch.storage import DAY, Depot, ids
+from batch.storage import DAY, Storage, ids
 from batch.storage.files import Files, content_key
 from batch.storage.messages import Advance
-from batch.storage.retention import dispose_of
+from batch.storage.retention import schedule_deletion
 from batch.storage.store import read_chunks
 from batch.tables.jsonl import dump_line
 from emberline import logs
@@ -22,81 +22,87 @@ log = logging.getLogger(__name__)
 _LONGER_THAN_ANY_MESSAGE = 15 * DAY
 
 
-def launch(depot: Depot, order: Order) -> None:
-    ledger = Ledger(depot.store, order.id)
+def launch(storage: Storage, order: Order) -> None:
+    ledger = Ledger(storage.store, order.id)
     if ledger.ended():
         return
     if not order.is_local:
-        order.overwrite(depot.store, ledger.open_key)  # first: from here on, the sweep sees it through
-    order.overwrite(depot.store, ledger.order_key)
-    depot.send(Advance(batch_id=order.id))
+        order.overwrite(storage.store, ledger.open_key)  # first: from here on, the sweep sees it through
+    order.overwrite(storage.store, ledger.order_key)
+    storage.send(Advance(batch_id=order.id))
 
 
-def advance(depot: Depot, batch_id: str) -> None:
-    ledger = Ledger(depot.store, batch_id)
+def advance(storage: Storage, batch_id: str) -> None:
+    ledger = Ledger(storage.store, batch_id)
     order = ledger.order()
     if order is None:
         return
     if ended := ledger.ended():
-        if depot.store.stat(ledger.open_key):
-            wrap_up(depot, ledger, order, ended)
+        if storage.store.stat(ledger.open_key):
+            wrap_up(storage, ledger, order, ended)
         return
-    manifest = ledger.manifest() or plan(depot, ledger, order)
-    if manifest and (final := _finish(depot, ledger, order, manifest)):
+    manifest = ledger.manifest() or plan(storage, ledger, order)
+    if manifest and (final := _finish(storage, ledger, order, manifest)):
         ended = ledger.commit_end(final)
         with logs.fields(batch_id=batch_id, status=ended.status, **ended.request_counts.model_dump()):
             log.info("A batch has ended")
-        wrap_up(depot, ledger, order, ended)
+        wrap_up(storage, ledger, order, ended)
 
 
-def _finish(depot: Depot, ledger: Ledger, order: Order, manifest: Manifest) -> Batch | None:
+def _finish(storage: Storage, ledger: Ledger, order: Order, manifest: Manifest) -> Batch | None:
     if manifest.errors:
-        return refuse(depot, order, manifest, ledger.decide("completed", depot.clock()))
+        return refuse(storage, order, manifest, ledger.decide("completed", storage.clock()))
     unsealed = read_progress(ledger).unsealed(manifest.shards)
     if not unsealed:
-        verdict = ledger.decide("completed", depot.clock())
-    elif order.is_overdue(depot.now()):
-        verdict = ledger.decide("expired", depot.clock())
+        verdict = ledger.decide("completed", storage.clock())
+    elif order.is_overdue(storage.now()):
+        verdict = ledger.decide("expired", storage.clock())
     elif decided := ledger.verdict():
         verdict = decided
     else:
-        send_first(depot, ledger, manifest, unsealed)
+        send_first(storage, ledger, manifest, unsealed)
         return None
     for shard in unsealed:
         shard_log = ShardLog(ledger, shard)
         shard_log.close(verdict.ending)
         shard_log.seal(ledger.lines(manifest, shard))
-    return assemble(depot, order, manifest, verdict, read_progress(ledger))
+    return assemble(storage, order, manifest, verdict, read_progress(ledger))
 
 
-def assemble(depot: Depot, order: Order, manifest: Manifest, verdict: Verdict, progress: Progress) -> Batch:
+def assemble(
+    storage: Storage, order: Order, manifest: Manifest, verdict: Verdict, progress: Progress
+) -> Batch:
     """A repeat skips each file that is already whole."""
     batch = describe(order, manifest, verdict, progress.total)
-    batch.output_file_id = _join(depot, order, verdict, progress, succeeded=True)
-    batch.error_file_id = _join(depot, order, verdict, progress, succeeded=False)
-    return batch.model_copy(update={"status": verdict.ending, f"{verdict.ending}_at": depot.now()})
+    batch.output_file_id = _join(storage, order, verdict, progress, succeeded=True)
+    batch.error_file_id = _join(storage, order, verdict, progress, succeeded=False)
+    return batch.model_copy(update={"status": verdict.ending, f"{verdict.ending}_at": storage.now()})
 
 
-def refuse(depot: Depot, order: Order, manifest: Manifest, verdict: Verdict) -> Batch:
+def refuse(storage: Storage, order: Order, manifest: Manifest, verdict: Verdict) -> Batch:
     ending = "cancelled" if verdict.ending == "cancelled" else "failed"
-    failure = {"status": ending, f"{ending}_at": depot.now(), "errors": BatchErrors(data=manifest.errors)}
+    failure = {"status": ending, f"{ending}_at": storage.now(), "errors": BatchErrors(data=manifest.errors)}
     return describe(order, manifest, verdict, Tally()).model_copy(update=failure)
 
 
-def wrap_up(depot: Depot, ledger: Ledger, order: Order, batch: Batch) -> None:
+def wrap_up(storage: Storage, ledger: Ledger, order: Order, batch: Batch) -> None:
     """What is left to do after the end record. The batch stays among the open ones until it is done."""
     if order.outbox:
-        _deliver(depot, order.outbox, batch)
-    now = depot.now()
-    dispose_of(depot.store, ledger.work, at=now + DAY)
+        _deliver(storage, order.outbox, batch)
+    now = storage.now()
+    schedule_deletion(storage.store, ledger.work, at=now + DAY)
     # A message that finds no order is dropped, so the order goes first and the end record last.
     everything = filter(None, [ledger.order_key, ledger.open_key, order.identity, ledger.work, ledger.state])
-    dispose_of(depot.store, *everything, at=now + max(depot.retention_seconds, _LONGER_THAN_ANY_MESSAGE))
-    depot.store.delete([ledger.open_key])
+    schedule_deletion(
+        storage.store, *everything, at=now + max(storage.retention_seconds, _LONGER_THAN_ANY_MESSAGE)
+    )
+    storage.store.delete([ledger.open_key])
 
 
-def _join(depot: Depot, order: Order, verdict: Verdict, progress: Progress, *, succeeded: bool) -> str | None:
-    ledger = Ledger(depot.store, order.id)
+def _join(
+    storage: Storage, order: Order, verdict: Verdict, progress: Progress, *, succeeded: bool
+) -> str | None:
+    ledger = Ledger(storage.store, order.id)
     keys = [
         ledger.result_key(shard, succeeded=succeeded)
         for shard, tally in sorted(progress.tallies.items())
@@ -108,16 +114,16 @@ def _join(depot: Depot, order: Order, verdict: Verdict, progress: Progress, *, s
     file = FileObject(
         id=ids.new_id(ids.FILE, verdict.at, derived_from=filename),
         bytes=0,
-        created_at=depot.now(),
-        expires_at=depot.now() + (order.output_seconds or depot.retention_seconds),
+        created_at=storage.now(),
+        expires_at=storage.now() + (order.output_seconds or storage.retention_seconds),
         filename=filename,
         purpose="batch_output",
     )
-    return Files(depot).put(file, read_chunks(depot.store, *keys)).id
+    return Files(storage).put(file, read_chunks(storage.store, *keys)).id
 
 
-def _deliver(depot: Depot, outbox: str, batch: Batch) -> None:
-    store = depot.store
+def _deliver(storage: Storage, outbox: str, batch: Batch) -> None:
+    store = storage.store
     files = {"output.jsonl": batch.output_file_id, "errors.jsonl": batch.error_file_id}
     contents = {name: content_key(file_id) for name, file_id in files.items() if file_id}
     if outbox.endswith("/"):

@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from batch.pipeline.ledger import Ledger, Order
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.records import Record
 from emberline.protocol.errors import Unavailable
 
@@ -61,16 +61,16 @@ class _Mark(Record):
 class Attempts:
     """Those so far at a batch that has no manifest."""
 
-    claim_left: float = 0  # seconds for which one may still be under way
+    lease_left: float = 0  # seconds for which one may still be under way
     strikes: int = 0
     strikes_alone: int = 0
 
     @classmethod
-    def read(cls, depot: Depot, ledger: Ledger) -> Self:
-        keys = depot.store.keys(f"{ledger.work}attempts/")
-        marks = [mark for key in keys if (mark := _Mark.find(depot.store, key))]
+    def read(cls, storage: Storage, ledger: Ledger) -> Self:
+        keys = storage.store.keys(f"{ledger.work}attempts/")
+        marks = [mark for key in keys if (mark := _Mark.find(storage.store, key))]
         claimed_until = max((mark.claimed_until for mark in marks), default=0)
-        return cls(max(0, claimed_until - depot.clock()), len(marks), sum(mark.alone for mark in marks))
+        return cls(max(0, claimed_until - storage.clock()), len(marks), sum(mark.alone for mark in marks))
 
     @property
     def needs_worker_to_itself(self) -> bool:
@@ -82,9 +82,9 @@ class Attempts:
 
 
 class Attempt:
-    def __init__(self, depot: Depot, ledger: Ledger, order: Order, earlier: Attempts) -> None:
+    def __init__(self, storage: Storage, ledger: Ledger, order: Order, earlier: Attempts) -> None:
         self.id = secrets.token_hex(8)
-        self._depot = depot
+        self._storage = storage
         self._order = order
         self._key = f"{ledger.work}attempts/{self.id}"
         self._alone = earlier.needs_worker_to_itself
@@ -93,22 +93,22 @@ class Attempt:
     @contextmanager
     def charged(self) -> Iterator[None]:
         try:
-            self.keep_claim()
+            self.renew_lease()
             yield
         except Exception as error:
-            overdue = self._order.is_overdue(self._depot.now() - _LONGEST_OUTAGE_SECONDS)
+            overdue = self._order.is_overdue(self._storage.now() - _LONGEST_OUTAGE_SECONDS)
             if isinstance(error, Unavailable) and not overdue:
-                self._depot.store.delete([self._key])
+                self._storage.store.delete([self._key])
             else:
-                self._claim(0)
+                self._lease_until(0)
             raise
 
-    def keep_claim(self) -> None:
-        now, lease = self._depot.clock(), self._depot.settings.lease_seconds
+    def renew_lease(self) -> None:
+        now, lease = self._storage.clock(), self._storage.settings.lease_seconds
         if self._claimed_until < now + lease / 2:
-            self._claim(now + lease)
+            self._lease_until(now + lease)
 
-    def _claim(self, until: float) -> None:
+    def _lease_until(self, until: float) -> None:
         self._claimed_until = until
         if not self._order.is_local:  # where a death is the user's Ctrl-C
-            _Mark(claimed_until=until, alone=self._alone).overwrite(self._depot.store, self._key)
+            _Mark(claimed_until=until, alone=self._alone).overwrite(self._storage.store, self._key)

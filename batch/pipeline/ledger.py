@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from batch.api.inputs import Source
+from batch.api.inputs import InputLocation
 from batch.storage.ids import digest
 from batch.storage.records import Record
 from batch.storage.store import Store
@@ -27,7 +27,7 @@ class Order(Record):
     endpoint: str  # with a recipe, only the default: the file's first line decides
     names: ModelNames
     input_file_id: str
-    source: Source
+    source: InputLocation
     recipe: Recipe | None = None  # None: the input must be OpenAI's JSONL
     only_ids_in: str | None = None  # a retry runs the lines that this error file names
     metadata: dict[str, str] | None = None

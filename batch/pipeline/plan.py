@@ -9,7 +9,7 @@ from pydantic_core import to_json
 from batch.pipeline.blame import STRIKES_ALONE, Attempt, Attempts
 from batch.pipeline.ledger import Ledger, Line, Manifest, Order, Shard
 from batch.pipeline.validation import MAX_ERRORS, check_lines, find_endpoint
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.files import MAX_FILE_BYTES, content_key
 from batch.storage.store import Missing
 from batch.tables.jsonl import read_jsonl
@@ -28,32 +28,32 @@ _UNREADABLE = Fault(
 _NEVER_READ = Fault("batch_cancelled", "The batch was cancelled after an attempt to read its file had died.")
 
 
-def plan(depot: Depot, ledger: Ledger, order: Order) -> Manifest | None:
+def plan(storage: Storage, ledger: Ledger, order: Order) -> Manifest | None:
     """None while another planner may be at work.
 
     Each attempt cuts under a prefix of its own and one manifest wins, so cuts never mix.
     """
-    earlier = Attempts.read(depot, ledger)
-    if earlier.claim_left:
+    earlier = Attempts.read(storage, ledger)
+    if earlier.lease_left:
         return None
-    attempt, cut = Attempt(depot, ledger, order, earlier), _Cut(order.endpoint)
+    attempt, cut = Attempt(storage, ledger, order, earlier), _Cut(order.endpoint)
     with attempt.charged():
         if earlier.is_guilty:
             cut.faults.append(_UNREADABLE)
         elif earlier.strikes and ledger.verdict():
             cut.faults.append(_NEVER_READ)
         else:
-            for shard in cut.shards(depot, order):
-                shard.overwrite(depot.store, ledger.shard_key(attempt.id, cut.shard_count - 1))
-                attempt.keep_claim()
+            for shard in cut.shards(storage, order):
+                shard.overwrite(storage.store, ledger.shard_key(attempt.id, cut.shard_count - 1))
+                attempt.renew_lease()
         errors = [BatchError(**asdict(fault)) for fault in cut.faults]
         manifest = Manifest(
-            at=depot.now(),
+            at=storage.now(),
             attempt=attempt.id,
             endpoint=cut.endpoint,
             shards=0 if errors else cut.shard_count,
             lines=0 if errors else cut.line_count,
-            ahead=None if order.is_local else depot.settings.shards_ahead,
+            ahead=None if order.is_local else storage.settings.shards_ahead,
             errors=errors,
         )
         return ledger.commit_manifest(manifest)
@@ -66,10 +66,10 @@ class _Cut:
         self.shard_count = 0
         self.line_count = 0
 
-    def shards(self, depot: Depot, order: Order) -> Iterator[Shard]:
+    def shards(self, storage: Storage, order: Order) -> Iterator[Shard]:
         lines: list[Line] = []
         size = 0
-        for line, line_size in self._sound_lines(self._read(depot, order)):
+        for line, line_size in self._sound_lines(self._read(storage, order)):
             lines.append(line)
             size += line_size
             most = min(MOST_LINES, max(FEWEST_LINES, self.line_count // GROWTH))
@@ -101,32 +101,32 @@ class _Cut:
                     return
                 yield item, size
 
-    def _read(self, depot: Depot, order: Order) -> Iterator[Line | Fault]:
+    def _read(self, storage: Storage, order: Order) -> Iterator[Line | Fault]:
         try:
-            rows = _rows(depot, order)
+            rows = _rows(storage, order)
             if order.recipe:
                 self.endpoint, rows = find_endpoint(rows, order.endpoint)
             lines = check_lines(rows, self.endpoint, order.names)
-            yield from _only_named(lines, depot, order.only_ids_in) if order.only_ids_in else lines
+            yield from _only_named(lines, storage, order.only_ids_in) if order.only_ids_in else lines
         except Missing:
             yield Fault("file_not_found", "The input was deleted or replaced before it could be read.")
 
 
-def _rows(depot: Depot, order: Order) -> Iterator[Row | Fault]:
-    stat = order.source.store(depot).stat(order.source.key)
+def _rows(storage: Storage, order: Order) -> Iterator[Row | Fault]:
+    stat = order.source.store(storage).stat(order.source.key)
     if stat and stat.size > MAX_FILE_BYTES:  # nothing has yet measured a file that was dropped in the inbox
         yield Fault("file_too_large", f"The file is over the limit of {MAX_FILE_BYTES:,} bytes.")
     elif order.recipe is None:
-        with order.source.open(depot) as stream:
+        with order.source.open(storage) as stream:
             yield from read_jsonl(stream)
     else:
-        for item in read_requests(lambda: order.source.open(depot), order.source.name, order.recipe):
+        for item in read_requests(lambda: order.source.open(storage), order.source.name, order.recipe):
             yield item if isinstance(item, Fault) else item[1]
 
 
-def _only_named(lines: Iterator[Line | Fault], depot: Depot, file_id: str) -> Iterator[Line | Fault]:
+def _only_named(lines: Iterator[Line | Fault], storage: Storage, file_id: str) -> Iterator[Line | Fault]:
     """An error file is in input order, so one walk through both finds its lines."""
-    with depot.store.open(content_key(file_id)) as rows:
+    with storage.store.open(content_key(file_id)) as rows:
         for row in rows:
             wanted = json.loads(row)["custom_id"]
             for line in lines:

@@ -19,7 +19,7 @@ _ABSENT = ("NoSuchBucket", "QueueDoesNotExist", "AWS.SimpleQueueService.NonExist
 
 
 @dataclass(frozen=True)
-class Depot:
+class Storage:
     settings: Settings
     store: Store
     jobs: Queue  # messages that need no model
@@ -60,18 +60,18 @@ def open_store(location: str, link_endpoint: str | None = None) -> Store:
     return S3Store(location, link_endpoint)
 
 
-def check_store(depot: Depot) -> None:
-    if depot.store.url.startswith("s3://") and _is_absent(lambda: next(depot.store.keys("open/"), None)):
-        raise SetupError(f"The bucket of {depot.store.url} does not exist. Create it, or correct --store.")
+def check_store(storage: Storage) -> None:
+    if storage.store.url.startswith("s3://") and _is_absent(lambda: next(storage.store.keys("open/"), None)):
+        raise SetupError(f"The bucket of {storage.store.url} does not exist. Create it, or correct --store.")
 
 
-def check_depot(depot: Depot) -> Depot:
-    check_store(depot)
-    urls = {"--queue-url": depot.settings.queue_url, "--work-queue-url": depot.settings.work_queue_url}
-    for (flag, url), queue in zip(urls.items(), (depot.jobs, depot.work), strict=True):
+def check_storage(storage: Storage) -> Storage:
+    check_store(storage)
+    urls = {"--queue-url": storage.settings.queue_url, "--work-queue-url": storage.settings.work_queue_url}
+    for (flag, url), queue in zip(urls.items(), (storage.jobs, storage.work), strict=True):
         if url and _is_absent(queue.depth):
             raise SetupError(f"The queue {url} does not exist. Create it, or correct {flag}.")
-    return depot
+    return storage
 
 
 def _is_absent(look: Callable[[], object]) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from batch.storage import Depot, ids
+from batch.storage import Storage, ids
 from batch.storage.records import Record
-from batch.storage.retention import dispose_of
+from batch.storage.retention import schedule_deletion
 from emberline.protocol.errors import InvalidRequest, NotFound
 from emberline.protocol.files import FileCreate, FileObject
 
@@ -28,16 +28,16 @@ def check_size(size: int, param: str) -> None:
 
 
 class Files:
-    def __init__(self, depot: Depot) -> None:
-        self._depot = depot
-        self._store = depot.store
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._store = storage.store
 
     def create(self, request: FileCreate, chunks: Iterable[bytes]) -> FileObject:
-        return self.put(self.describe(ids.new_id(ids.FILE, self._depot.clock()), request), _limited(chunks))
+        return self.put(self.describe(ids.new_id(ids.FILE, self._storage.clock()), request), _limited(chunks))
 
     def describe(self, file_id: str, request: FileCreate) -> FileObject:
-        now = self._depot.now()
-        life = request.expires_after.seconds if request.expires_after else self._depot.retention_seconds
+        now = self._storage.now()
+        life = request.expires_after.seconds if request.expires_after else self._storage.retention_seconds
         return FileObject(
             id=file_id,
             bytes=0,
@@ -52,7 +52,7 @@ class Files:
         if stored := FileRecord.find(self._store, _record_key(file.id)):
             return stored.file
         keys = _record_key(file.id), content_key(file.id)
-        dispose_of(self._store, *keys, at=max(file.expires_at, self._depot.now() + _GRACE_SECONDS))
+        schedule_deletion(self._store, *keys, at=max(file.expires_at, self._storage.now() + _GRACE_SECONDS))
         sizes: list[int] = []
         self._store.write_stream(content_key(file.id), _measured(chunks, sizes))
         record = FileRecord(file=file.model_copy(update={"bytes": sum(sizes)}))
@@ -77,12 +77,12 @@ class Files:
     def delete(self, file_id: str) -> None:
         """It is gone for the API at once. The sweep removes the bytes when no open batch reads them."""
         self.get(file_id)
-        dispose_of(self._store, content_key(file_id), at=self._depot.now() + _GRACE_SECONDS)
+        schedule_deletion(self._store, content_key(file_id), at=self._storage.now() + _GRACE_SECONDS)
         self._store.delete([_record_key(file_id)])
 
     def _find(self, file_id: str) -> FileObject | None:
         record = FileRecord.find(self._store, _record_key(file_id))
-        return record.file if record and self._depot.now() < record.file.expires_at else None
+        return record.file if record and self._storage.now() < record.file.expires_at else None
 
 
 def _record_key(file_id: str) -> str:

@@ -60,7 +60,7 @@ class FileJob(Job, Recipe):
         return schema
 
 
-class Drop(BaseModel):
+class InboxEvent(BaseModel):
     """An object that S3 says was written."""
 
     bucket: Text
@@ -69,7 +69,7 @@ class Drop(BaseModel):
     sequencer: Text
 
 
-Message = Advance | RunShard | RequestJob | FileJob | list[Drop]
+Message = Advance | RunShard | RequestJob | FileJob | list[InboxEvent]
 
 _TYPED: TypeAdapter[Message] = TypeAdapter(
     Annotated[Advance | RunShard | RequestJob | FileJob, Field(discriminator="type")]
@@ -88,7 +88,9 @@ def parse_message(body: str) -> Message:
                 return []
             case {"Records": list(records)}:
                 return [
-                    _drop(record) for record in records if record["eventName"].startswith("ObjectCreated")
+                    _inbox_event(record)
+                    for record in records
+                    if record["eventName"].startswith("ObjectCreated")
                 ]
             case {"type": _}:
                 return _TYPED.validate_python(message)
@@ -101,9 +103,9 @@ def parse_message(body: str) -> Message:
     raise InvalidRequest(reason, param="type", code="missing_required_parameter")
 
 
-def _drop(record: dict[str, Any]) -> Drop:
+def _inbox_event(record: dict[str, Any]) -> InboxEvent:
     written = record["s3"]["object"]
-    return Drop(
+    return InboxEvent(
         bucket=record["s3"]["bucket"]["name"],
         key=unquote_plus(written["key"]),
         etag='"{}"'.format(written["eTag"].strip('"')) if "eTag" in written else None,

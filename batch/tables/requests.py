@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from batch.tables.jsonl import parse_object
-from batch.tables.readers import InputFile
-from batch.tables.readers.input_file import Allowance, Source
+from batch.tables.readers import RowReader
+from batch.tables.readers.input_file import DecodeBudget, InputFile
 from batch.tables.recipe import BRACE_ADVICE, Recipe, Template, with_system
 from batch.tables.rows import (
     MAX_LINE_BYTES,
@@ -50,7 +50,7 @@ def read_requests(
     except ValueError as error:
         yield Fault("invalid_template", str(error), param="template")
         return
-    file = InputFile(Source(open_file, name), template.columns if template else ("prompt", "messages"))
+    file = RowReader(InputFile(open_file, name), template.columns if template else ("prompt", "messages"))
     try:
         yield from _read_requests(file, template, recipe)
     except Unreadable as error:
@@ -58,10 +58,10 @@ def read_requests(
 
 
 def _read_requests(
-    file: InputFile, template: Template | None, recipe: Recipe
+    file: RowReader, template: Template | None, recipe: Recipe
 ) -> Iterator[tuple[Row, Row] | Fault]:
     lacking, repeats = None, 0
-    prompts = Allowance()  # what the template makes of the rows
+    prompts = DecodeBudget()  # what the template makes of the rows
     for number, row in enumerate(file, start=1):
         if isinstance(row, Fault):
             yield row
@@ -86,7 +86,7 @@ def _read_requests(
 
 
 def _request(
-    row: Row, number: int, template: Template | None, is_json: bool, prompts: Allowance
+    row: Row, number: int, template: Template | None, is_json: bool, prompts: DecodeBudget
 ) -> Fields | Fault:
     if _is_batch_line(row.fields, is_json):
         return row.fields
@@ -112,7 +112,7 @@ def _is_batch_line(fields: Fields, is_json: bool) -> bool:
     return is_json and envelope == 3
 
 
-def _from_template(row: Row, template: Template, prompts: Allowance) -> list[Any] | Fault:
+def _from_template(row: Row, template: Template, prompts: DecodeBudget) -> list[Any] | Fault:
     prompts.spend(_PLACEHOLDER_BYTES * len(template.columns))
     values, texts = {}, dict[str, str]()
     for name, column in find_columns(row.fields, template.columns).items():

@@ -13,7 +13,7 @@ T = TypeVar("T")
 _THREADS = ThreadPoolExecutor(32, thread_name_prefix="batch")
 
 
-async def off_loop(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def in_thread(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     context = contextvars.copy_context()  # for the log's fields
     return await asyncio.get_running_loop().run_in_executor(
         _THREADS, lambda: context.run(call, *args, **kwargs)

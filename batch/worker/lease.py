@@ -5,17 +5,17 @@ import secrets
 
 from batch.pipeline.ledger import Ending, Result
 from batch.pipeline.shard_log import Part, ShardLog
-from batch.storage import Depot
-from batch.worker import off_loop
+from batch.storage import Storage
+from batch.worker import in_thread
 
 
-class Lost(Exception):
+class LeaseLost(Exception):
     """Somebody else wrote the log's next part: a successor, or whoever closed the shard."""
 
 
-class Claim:
-    def __init__(self, depot: Depot, log: ShardLog) -> None:
-        self._depot = depot
+class Lease:
+    def __init__(self, storage: Storage, log: ShardLog) -> None:
+        self._storage = storage
         self._log = log
         self._holder = secrets.token_hex(8)
         self._writing = asyncio.Lock()
@@ -30,13 +30,13 @@ class Claim:
     @property
     def needs_saving(self) -> bool:
         running_low = (
-            self._log.last.claimed_until - self._depot.clock() < self._depot.settings.lease_seconds * 0.7
+            self._log.last.claimed_until - self._storage.clock() < self._storage.settings.lease_seconds * 0.7
         )
         return running_low or len(self.results) > len(self._log.results)
 
     async def save(self) -> None:
         """Write what has finished, and extend the claim."""
-        await self._write(self._depot.settings.lease_seconds)
+        await self._write(self._storage.settings.lease_seconds)
 
     async def release(self) -> None:
         await self._write(None)
@@ -47,7 +47,7 @@ class Claim:
     async def _write(self, seconds: int | None, ending: Ending | None = None) -> None:
         # A thread cannot be cancelled, so the lock must be held until the write is really over.
         if not await asyncio.shield(self._append(seconds, ending)):
-            raise Lost
+            raise LeaseLost
 
     async def _append(self, seconds: int | None, ending: Ending | None) -> bool:
         async with self._writing:
@@ -55,12 +55,12 @@ class Claim:
                 return False
             part = Part(
                 holder=self._holder,
-                claimed_until=self._depot.clock() + seconds if seconds else 0,
+                claimed_until=self._storage.clock() + seconds if seconds else 0,
                 blame=self.blame,
                 ending=ending,
                 results=[result for line, result in self.results.items() if line not in self._log.results],
             )
-            self._lost = not await off_loop(self._log.append, part)
+            self._lost = not await in_thread(self._log.append, part)
             if part.results and not (ending or self._lost):
-                await off_loop(self._log.post_progress)
+                await in_thread(self._log.post_progress)
             return not self._lost

@@ -7,7 +7,7 @@ from typing import Any
 
 from batch.pipeline.blame import STRIKES_ALONE, Blame
 from batch.pipeline.ledger import Line, Order, Result
-from batch.worker.lease import Claim
+from batch.worker.lease import Lease
 from emberline import metrics
 from emberline.protocol.base import Priority
 from emberline.protocol.errors import ApiError, InvalidRequest, Unavailable
@@ -21,7 +21,7 @@ _CONVICTED = (
 )
 
 
-class Lanes:
+class Slots:
     """Only the holder of `turn` starts lines, so shards fill the lanes one after another."""
 
     def __init__(self, width: int) -> None:
@@ -31,7 +31,7 @@ class Lanes:
         self._busy = 0
         self._freed = asyncio.Event()
 
-    async def wait_for_lane(self) -> None:
+    async def wait_for_slot(self) -> None:
         await self._wait_until_at_most(self.width - 1)
 
     async def wait_until_empty(self) -> None:
@@ -55,11 +55,11 @@ class Lanes:
 
 class Rounds:
     def __init__(
-        self, service: Service, lanes: Lanes, claim: Claim, order: Order, endpoint: str, lines: list[Line]
+        self, service: Service, slots: Slots, lease: Lease, order: Order, endpoint: str, lines: list[Line]
     ) -> None:
         self._service = service
-        self._lanes = lanes
-        self._claim = claim
+        self._slots = slots
+        self._lease = lease
         self._order = order
         self._request_type = ENDPOINTS[endpoint]
         self._lines = lines
@@ -70,14 +70,14 @@ class Rounds:
 
     async def run(self, on_all_started: Callable[[], None]) -> None:
         """Returns when every line has a result. Raises `Unavailable` when the backend is to blame."""
-        claim = self._claim
+        lease = self._lease
         while True:
-            if (culprit := claim.blame.culprit) is not None:
+            if (culprit := lease.blame.culprit) is not None:
                 self._add(Result.unanswered(culprit, "line_failed", _CONVICTED + self._last_failure))
             if not (todo := self._todo()):
                 return
-            width = claim.blame.next_width(min(len(todo), self._lanes.width))
-            async with asyncio.TaskGroup() as group, self._lanes.turn:
+            width = lease.blame.next_width(min(len(todo), self._slots.width))
+            async with asyncio.TaskGroup() as group, self._slots.turn:
                 if width is None:
                     await self._start_in_company(group, todo)
                     on_all_started()
@@ -89,12 +89,12 @@ class Rounds:
 
     def excuse(self) -> None:
         """Take back the charge for the round under way, which is not its lines' fault."""
-        if self.round_began is not None and self._before_charge and self._claim.blame.strikes:
-            self._claim.blame = self._before_charge
+        if self.round_began is not None and self._before_charge and self._lease.blame.strikes:
+            self._lease.blame = self._before_charge
 
     def _todo(self) -> list[int]:
         """Sorted, so that prompts which begin alike meet in the prefix cache."""
-        todo = [line for line in range(len(self._lines)) if line not in self._claim.results]
+        todo = [line for line in range(len(self._lines)) if line not in self._lease.results]
         return sorted(
             todo, key=lambda line: str([self._lines[line].body.get(name) for name in _PROMPT_FIELDS])
         )
@@ -102,25 +102,25 @@ class Rounds:
     async def _start_in_company(self, group: asyncio.TaskGroup, lines: list[int]) -> None:
         await self._charge(None, lines)
         for line in lines:
-            await self._lanes.wait_for_lane()
+            await self._slots.wait_for_slot()
             if self._outage:
                 return
-            self._lanes.start(group, self._answer(line))
+            self._slots.start(group, self._answer(line))
 
     async def _run_apart(self, group: asyncio.TaskGroup, lines: list[int], width: int) -> None:
         """With the worker to themselves, so that no other shard's line can be the killer."""
-        await self._lanes.wait_until_empty()
+        await self._slots.wait_until_empty()
         await self._charge(width, lines)
-        await asyncio.wait([self._lanes.start(group, self._answer(line)) for line in lines])
-        if all(line in self._claim.results for line in lines):
-            self._claim.blame = self._claim.blame.widened(self._lanes.width)
-            await self._claim.save()  # before another shard's turn can kill us with the charge standing
+        await asyncio.wait([self._slots.start(group, self._answer(line)) for line in lines])
+        if all(line in self._lease.results for line in lines):
+            self._lease.blame = self._lease.blame.widened(self._slots.width)
+            await self._lease.save()  # before another shard's turn can kill us with the charge standing
 
     async def _charge(self, width: int | None, lines: list[int]) -> None:
-        self._before_charge, self._last_failure = self._claim.blame, ""
-        self._claim.blame = self._claim.blame.charged(width, lines)
+        self._before_charge, self._last_failure = self._lease.blame, ""
+        self._lease.blame = self._lease.blame.charged(width, lines)
         self.round_began = asyncio.get_running_loop().time()
-        await self._claim.save()
+        await self._lease.save()
 
     async def _answer(self, line: int) -> None:
         try:
@@ -138,5 +138,5 @@ class Rounds:
             log.warning("Line %d of the shard will be tried again: %s", line, error, exc_info=unforeseen)
 
     def _add(self, result: Result) -> None:
-        self._claim.add(result)
+        self._lease.add(result)
         metrics.batch_lines.add("completed" if result.succeeded else "failed")

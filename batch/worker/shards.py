@@ -12,11 +12,11 @@ from batch.pipeline.dispatch import send_next
 from batch.pipeline.ledger import Ledger, Line, Manifest, Order, PassedOver
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.status import is_sealed, read_progress
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.messages import Advance, RunShard
-from batch.worker import off_loop
-from batch.worker.lease import Claim, Lost
-from batch.worker.rounds import Lanes, Rounds
+from batch.worker import in_thread
+from batch.worker.lease import Lease, LeaseLost
+from batch.worker.rounds import Rounds, Slots
 from emberline.service import Service
 
 log = logging.getLogger(__name__)
@@ -37,55 +37,55 @@ class _Assignment:
 
 class ShardRunner:
     def __init__(
-        self, depot: Depot, service: Service, lanes: Lanes, stopping: asyncio.Event, *, sole: bool
+        self, storage: Storage, service: Service, slots: Slots, stopping: asyncio.Event, *, sole: bool
     ) -> None:
-        self._depot = depot
+        self._storage = storage
         self._service = service
         self._stopping = stopping
         self._sole = sole
-        self._lanes = lanes
+        self._slots = slots
         self._met_outage = False
 
     async def handle(
         self, message: RunShard, deadline: float, on_all_started: Callable[[], None]
     ) -> float | None:
         """None when the message is dealt with, else the seconds after which it should come again."""
-        work = await off_loop(self._look_up, message)
+        work = await in_thread(self._look_up, message)
         if work is None:
             return None
         if work.order.names.id != self._service.names.id:
-            await off_loop(self._pass_over, work)
-            return min(_WRONG_MODEL_SECONDS, self._depot.settings.lease_seconds)
-        queue_next = partial(send_next, self._depot, work.ledger, work.manifest, message.shard)
+            await in_thread(self._pass_over, work)
+            return min(_WRONG_MODEL_SECONDS, self._storage.settings.lease_seconds)
+        queue_next = partial(send_next, self._storage, work.ledger, work.manifest, message.shard)
         # In an outage every shard fails at once, and queueing the next first would queue them all.
         if not (queues_late := self._met_outage):
-            await off_loop(queue_next)
+            await in_thread(queue_next)
         await self._service.backend.wait_until_ready()  # first: a model that cannot load is no line's fault
-        if wait := await off_loop(self._read_unless_claimed, work.log):
+        if wait := await in_thread(self._read_unless_leased, work.log):
             return wait
-        lines = await off_loop(work.ledger.lines, work.manifest, message.shard)
+        lines = await in_thread(work.ledger.lines, work.manifest, message.shard)
         if not work.log.last.ending:
-            with suppress(Lost):
+            with suppress(LeaseLost):
                 await self._hold(work, lines, deadline, on_all_started)
         if queues_late:
-            await off_loop(queue_next)
+            await in_thread(queue_next)
         if work.log.last.ending:
-            await off_loop(self._seal, work, lines)
-        elif wait := self._claim_left(work.log.last.claimed_until):
+            await in_thread(self._seal, work, lines)
+        elif wait := self._lease_left(work.log.last.claimed_until):
             return wait
         else:
-            await off_loop(self._depot.send, message)  # a fresh one, since receives are rationed
+            await in_thread(self._storage.send, message)  # a fresh one, since receives are rationed
         return None
 
     def _look_up(self, message: RunShard) -> _Assignment | None:
-        ledger = Ledger(self._depot.store, message.batch_id)
+        ledger = Ledger(self._storage.store, message.batch_id)
         if ledger.verdict():
             return None  # whoever decided it closes the shards
         order, manifest = ledger.order(), ledger.manifest()
         if order is None or manifest is None or message.shard >= manifest.shards:
             return None
-        if order.is_overdue(self._depot.now()):
-            self._depot.send(Advance(batch_id=order.id))
+        if order.is_overdue(self._storage.now()):
+            self._storage.send(Advance(batch_id=order.id))
             return None
         return _Assignment(ledger, order, manifest, ShardLog(ledger, message.shard))
 
@@ -93,59 +93,59 @@ class ShardRunner:
         log.warning("Leaving the batch to a worker that serves %s", work.order.names.id)
         done = read_progress(work.ledger).total.done
         work.ledger.pass_over(
-            PassedOver(at=self._depot.now(), served=self._service.names.id, lines_done=done)
+            PassedOver(at=self._storage.now(), served=self._service.names.id, lines_done=done)
         )
 
-    def _read_unless_claimed(self, shard_log: ShardLog) -> float:
+    def _read_unless_leased(self, shard_log: ShardLog) -> float:
         """Returns what is left of another worker's claim."""
-        if wait := self._claim_left(shard_log.peek().claimed_until):
+        if wait := self._lease_left(shard_log.peek().claimed_until):
             return wait
         shard_log.catch_up()
-        return self._claim_left(shard_log.last.claimed_until)
+        return self._lease_left(shard_log.last.claimed_until)
 
-    def _claim_left(self, claimed_until: float) -> float:
-        return 0 if self._sole else max(0, claimed_until - self._depot.clock())
+    def _lease_left(self, claimed_until: float) -> float:
+        return 0 if self._sole else max(0, claimed_until - self._storage.clock())
 
     async def _hold(
         self, work: _Assignment, lines: list[Line], deadline: float, on_all_started: Callable[[], None]
     ) -> None:
-        claim = Claim(self._depot, work.log)
-        rounds = Rounds(self._service, self._lanes, claim, work.order, work.manifest.endpoint, lines)
+        lease = Lease(self._storage, work.log)
+        rounds = Rounds(self._service, self._slots, lease, work.order, work.manifest.endpoint, lines)
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + deadline - self._depot.clock()
+        deadline = loop.time() + deadline - self._storage.clock()
         halfway = (loop.time() + deadline) / 2
-        await claim.save()
+        await lease.save()
         try:
-            await self._run_saving(claim, asyncio.create_task(rounds.run(on_all_started)), deadline)
+            await self._run_saving(lease, asyncio.create_task(rounds.run(on_all_started)), deadline)
         except Exception:
             self._met_outage = True
             rounds.excuse()
-            await claim.release()  # raises Lost, if that was the matter
+            await lease.release()  # raises Lost, if that was the matter
             raise
         self._met_outage = False
-        if len(claim.results) == len(lines):
-            await claim.complete()
+        if len(lease.results) == len(lines):
+            await lease.complete()
             log.info("Finished shard %d, with %d lines", work.log.shard, len(lines))
             return
         # A round counts as outlasting the deadline only if it had a fair share of the time.
         if self._stopping.is_set() or (rounds.round_began or 0) > halfway:
             rounds.excuse()
-        await claim.release()
+        await lease.release()
 
-    async def _run_saving(self, claim: Claim, rounds: asyncio.Task[None], deadline: float) -> None:
+    async def _run_saving(self, lease: Lease, rounds: asyncio.Task[None], deadline: float) -> None:
         """Save now and then, until the rounds are over, the deadline comes or the worker stops."""
         tasks = [rounds, asyncio.create_task(self._stopping.wait())]
-        self._lanes.shards_held += 1
+        self._slots.shards_held += 1
         try:
             while (left := deadline - asyncio.get_running_loop().time()) > 0:
                 pause = min(left, self._save_interval())
                 done, _ = await asyncio.wait(tasks, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
                 if done:
                     break
-                if claim.needs_saving:
-                    await claim.save()
+                if lease.needs_saving:
+                    await lease.save()
         finally:
-            self._lanes.shards_held -= 1
+            self._slots.shards_held -= 1
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -155,18 +155,18 @@ class ShardRunner:
     def _save_interval(self) -> float:
         if self._sole:
             return _SOLE_SAVE_SECONDS
-        spread = max(_SAVE_SECONDS, _SAVE_SECONDS_PER_SHARD * self._lanes.shards_held)
-        return min(spread, self._depot.settings.lease_seconds / 3)
+        spread = max(_SAVE_SECONDS, _SAVE_SECONDS_PER_SHARD * self._slots.shards_held)
+        return min(spread, self._storage.settings.lease_seconds / 3)
 
     def _seal(self, work: _Assignment, lines: list[Line]) -> None:
         work.log.seal(lines)
         shards = work.manifest.shards
         if shards == 1:  # too little to join to be worth another wait in the queue
             try:
-                advance(self._depot, work.order.id)
+                advance(self._storage, work.order.id)
             except Exception:  # once there is a verdict, a repeat of this message does nothing
-                self._depot.send(Advance(batch_id=work.order.id))
+                self._storage.send(Advance(batch_id=work.order.id))
                 raise
         # The last shard is the cheap test, which spares most shards the listing of all.
         elif is_sealed(work.ledger, shards - 1) and not read_progress(work.ledger).unsealed(shards):
-            self._depot.send(Advance(batch_id=work.order.id))
+            self._storage.send(Advance(batch_id=work.order.id))

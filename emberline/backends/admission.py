@@ -20,13 +20,13 @@ Places = WeakKeyDictionary[Reply, int]
 class WaitingLine:
     """Counts the sequences of live calls from the moment that they are accepted, read yet or not."""
 
-    def __init__(self, seats: int) -> None:
-        self._seats = seats
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
         self._places: Places = WeakKeyDictionary()  # weak, so that a reply that is never read gives them up
         self._arriving = 0
 
     def check_room(self, priority: Priority, others: int = 0) -> None:
-        if priority is Priority.LIVE and sum(self._places.values()) + others >= self._seats:
+        if priority is Priority.LIVE and sum(self._places.values()) + others >= self._slots:
             raise Overloaded(
                 "Too many requests are waiting for the model. Try again shortly.", code="overloaded"
             )

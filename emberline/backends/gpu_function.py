@@ -143,22 +143,22 @@ def _url_event(path: str, body: str) -> dict[str, Any]:
 class FallbackBackend(Backend):
     """`hasty` and `patient` reach the same function. The first try, even if refused, is what wakes it."""
 
-    def __init__(self, hasty: Backend, spare: Backend, patient: Backend) -> None:
-        self._hasty, self._spare, self._patient = hasty, spare, patient
+    def __init__(self, without_wait: Backend, local: Backend, with_wait: Backend) -> None:
+        self._without_wait, self._local, self._with_wait = without_wait, local, with_wait
 
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
         if priority is Priority.BATCH:  # it can wait, and has no header to tell of the CPU
-            return await self._patient.prepare(request, priority)
+            return await self._with_wait.prepare(request, priority)
         try:
-            return await self._hasty.prepare(request, priority)
+            return await self._without_wait.prepare(request, priority)
         except Unavailable as error:
             log.info("Falling back: %s", error)
         try:
-            reply = await self._spare.prepare(request, priority)
+            reply = await self._local.prepare(request, priority)
         except SetupError:  # the model does not fit here
-            return await self._patient.prepare(request, priority)
+            return await self._with_wait.prepare(request, priority)
         reply.headers = {"x-emberline-fallback": "cpu"}
         return reply
 
     def close(self) -> None:
-        self._spare.close()
+        self._local.close()

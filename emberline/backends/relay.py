@@ -12,7 +12,14 @@ import httpx2
 
 from emberline.backends import Backend, relay_validation
 from emberline.protocol.base import BackendRequest, Chunks, Json, Priority, Reply
-from emberline.protocol.errors import ApiError, InvalidRequest, OutOfTime, Overloaded, SetupError, Unavailable
+from emberline.protocol.errors import (
+    ApiError,
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    SetupError,
+    Unavailable,
+)
 from emberline.settings import Settings
 
 _BATCH_PATIENCE_SECONDS = 300
@@ -31,9 +38,9 @@ class RelayBackend(Backend):
         self._settings = settings
         self._http = http
         self._name = name
-        self._seats = asyncio.Semaphore(settings.max_running)
+        self._slots = asyncio.Semaphore(settings.max_running)
         # The other seats are kept for live calls.
-        self._batch_seats = asyncio.Semaphore(max(1, settings.max_running * 3 // 4))
+        self._batch_slots = asyncio.Semaphore(max(1, settings.max_running * 3 // 4))
         self._lines_wait_until = 0.0
         self._live = 0
 
@@ -71,7 +78,7 @@ class RelayBackend(Backend):
             )
         self._live += live
         try:
-            async with AsyncExitStack() if live else self._batch_seats, self._seats:
+            async with AsyncExitStack() if live else self._batch_slots, self._slots:
                 yield
         finally:
             self._live -= live
@@ -87,7 +94,7 @@ class RelayBackend(Backend):
             if never_begun or isinstance(failure, InvalidRequest):
                 raise
             try:
-                await self._ask(request.harmless(), give_up=0)
+                await self._ask(request.minimal(), give_up=0)
             except (ApiError, httpx2.RequestError) as error:
                 raise Unavailable(f"{self._name} fails on every request. {error}", code=_DOWN) from None
             raise ApiError(failure.message, code=failure.code) from None
@@ -133,7 +140,7 @@ class RelayBackend(Backend):
                 await response.aread()
         except TimeoutError:
             reason = f"{self._name} gave no reply in {seconds} s (EMBERLINE_UPSTREAM_TIMEOUT_SECONDS)."
-            raise OutOfTime(reason, code="deadline_exceeded") from None
+            raise DeadlineExceeded(reason, code="deadline_exceeded") from None
         return response
 
     def _refusal(self, response: httpx2.Response) -> ApiError:
@@ -144,7 +151,9 @@ class RelayBackend(Backend):
             )
             return InvalidRequest(error["message"], param=param, code=code)
         if response.status_code == 504:
-            return OutOfTime(f"{self._name} ran out of time: {error['message']}", code="deadline_exceeded")
+            return DeadlineExceeded(
+                f"{self._name} ran out of time: {error['message']}", code="deadline_exceeded"
+            )
         # Any other 4xx is most likely about our key, address or model name, and not about the caller's.
         kind = ApiError if response.status_code >= 500 else Unavailable
         return kind(f"{self._name} answered {response.status_code}: {error['message']}", code=_FAILED)

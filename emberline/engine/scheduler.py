@@ -62,35 +62,35 @@ class Scheduler:
         self._limits = limits
         self._share_prefixes = share_prefixes
         self._on_release = on_release
-        self._lines: dict[Priority, dict[Sequence, None]] = {priority: {} for priority in Priority}
+        self._queues: dict[Priority, dict[Sequence, None]] = {priority: {} for priority in Priority}
         self._running: set[Sequence] = set()
         self._owed = 0.0  # tokens by which batch lines are short of their share
         self._budget = _Budget(limits.step_tokens)
 
     def __len__(self) -> int:
-        return sum(map(len, self._lines.values()))
+        return sum(map(len, self._queues.values()))
 
     def add(self, sequence: Sequence) -> None:
         longest = sequence.prompt_length + sequence.sampling.max_tokens - 1  # the last is never computed
         if not sequence.tokens or self.pool.blocks_for(longest) > self.pool.size:
             raise ValueError(f"a sequence of {longest} tokens cannot run in this pool")
-        self._lines[sequence.priority][sequence] = None
+        self._queues[sequence.priority][sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         self._release(sequence)
-        for line in self._lines.values():
-            line.pop(sequence, None)
+        for queue in self._queues.values():
+            queue.pop(sequence, None)
         if not self:
             self._budget.reset()
 
     def schedule(self) -> list[Chunk]:
         self._promote()
-        line, live = self._line(), self._lines[Priority.LIVE]
+        queue, live = self._ordered(), self._queues[Priority.LIVE]
         # Batch lines sit out a step that a live call's first token waits for, which keeps that step short.
         is_urgent = any(each.priority is Priority.LIVE and not each.output_length for each in live)
         chunks, budget = [], self._budget.spend()
-        for place, sequence in enumerate(line[: len(live)] if is_urgent else line):
-            if not budget or not self._make_room(sequence, line, place):
+        for place, sequence in enumerate(queue[: len(live)] if is_urgent else queue):
+            if not budget or not self._make_room(sequence, queue, place):
                 break
             start = sequence.computed
             end = sequence.computed = min(len(sequence.tokens), start + budget)
@@ -124,7 +124,7 @@ class Scheduler:
             return False
         for chunk in chunks:
             self._retract(chunk)
-        for sequence in reversed(self._line()):
+        for sequence in reversed(self._ordered()):
             self._release(sequence)
         self._budget.halve(tokens)
         return True
@@ -133,11 +133,11 @@ class Scheduler:
         """What it was to write must never be found."""
         self.pool.unpublish(chunk.sequence.blocks[chunk.start // self.pool.block_tokens :])
 
-    def _line(self) -> list[Sequence]:
-        return [sequence for priority in Priority for sequence in self._lines[priority]]
+    def _ordered(self) -> list[Sequence]:
+        return [sequence for priority in Priority for sequence in self._queues[priority]]
 
-    def _make_room(self, sequence: Sequence, line: list[Sequence], place: int) -> bool:
-        victims = (line[at] for at in range(len(line) - 1, place, -1) if line[at] in self._running)
+    def _make_room(self, sequence: Sequence, queue: list[Sequence], place: int) -> bool:
+        victims = (queue[at] for at in range(len(queue) - 1, place, -1) if queue[at] in self._running)
         while not self._reserve(sequence):
             victim = next(victims, None)
             if victim is None:
@@ -174,7 +174,7 @@ class Scheduler:
 
     def _count_share(self, chunks: list[Chunk]) -> None:
         """Promoted lines run on credit. The others use what is left over, which earns live calls none."""
-        live, batch = self._lines[Priority.LIVE], self._lines[Priority.BATCH]
+        live, batch = self._queues[Priority.LIVE], self._queues[Priority.BATCH]
         lines = [chunk for chunk in chunks if chunk.sequence.priority is Priority.BATCH]
         self._owed += self._limits.batch_share * sum(chunk.width for chunk in chunks)
         self._owed -= sum(chunk.width for chunk in lines if chunk.sequence in live)
@@ -186,16 +186,16 @@ class Scheduler:
         """Batch lines that are owed a step's worth go ahead of the live calls that have not begun."""
         if self._owed <= self._limits.step_tokens:
             return
-        live, batch = self._lines[Priority.LIVE], self._lines[Priority.BATCH]
+        live, batch = self._queues[Priority.LIVE], self._queues[Priority.BATCH]
         promoted = [sequence for sequence in live if sequence.priority is Priority.BATCH]
         due = self._owed - self._limits.step_tokens - sum(map(_gap, promoted))
-        seats = math.ceil(2 * self._limits.batch_share * self._limits.max_running) - len(promoted)
+        slots = math.ceil(2 * self._limits.batch_share * self._limits.max_running) - len(promoted)
         not_begun = [each for each in live if each.priority is Priority.LIVE and each.cached_tokens is None]
-        for line in list(islice(batch, seats)):
+        for queue in list(islice(batch, slots)):
             if due <= 0:
                 break
-            due -= _gap(line)
-            live[line] = batch.pop(line)
+            due -= _gap(queue)
+            live[queue] = batch.pop(queue)
         for call in not_begun:
             live[call] = live.pop(call)
 

@@ -15,7 +15,7 @@ from emberline.engine.runner import LoadedModel
 from emberline.model import cpu
 from emberline.model.cpu.runner import NativeDecoder, NativePool, new_pool
 from emberline.model.spec import checks, files
-from emberline.model.spec.config import Declined, LeanConfig, end_tokens, sampling_defaults
+from emberline.model.spec.config import LeanConfig, NotLean, end_tokens, sampling_defaults
 from emberline.model.torch import gpu, hardware, memory_budget
 from emberline.model.torch.decoder import LeanDecoder
 from emberline.model.torch.runner import Network, PackedRunner
@@ -69,7 +69,7 @@ def load_lean(source: str | Path, settings: Settings, device: torch.device) -> L
         folder = _fetch(source, files.SMALL_FILES)
         config = LeanConfig.read(folder)
         checkpoint = Checkpoint(_fetch(source, _WEIGHTS), config)
-    except Declined as reason:
+    except NotLean as reason:
         log.info("Leaving the model to transformers: %s", reason)
         return None
     dtype = hardware.choose_dtype(settings.dtype, device)
@@ -77,15 +77,15 @@ def load_lean(source: str | Path, settings: Settings, device: torch.device) -> L
     in_place = not on_gpu and cpu.serves(settings, device, dtype)
     memory_budget.check_weights_fit(checkpoint.bytes_in(None if in_place else dtype), settings, device)
     weights = checkpoint.mapped() if in_place else checkpoint.copied(device, dtype)
-    widths = memory_budget.Widths(config.hidden_size, config.intermediate_size, config.vocab_size)
-    limits, context_length = memory_budget.fit_pool(
+    widths = memory_budget.LayerSizes(config.hidden_size, config.intermediate_size, config.vocab_size)
+    limits, context_length = memory_budget.size_kv_pool(
         config.kv_shape, widths, config.max_position_embeddings, settings, device, dtype
     )
     network: Network
     if on_gpu:
-        site = gpu.Site(config.kv_shape, limits, context_length, device, dtype)
+        placement = gpu.Placement(config.kv_shape, limits, context_length, device, dtype)
         network = gpu.checked_network(
-            partial(_fused, config, weights), partial(LeanDecoder, config, weights), site
+            partial(_fused, config, weights), partial(LeanDecoder, config, weights), placement
         )
     elif in_place:
         network = NativeDecoder(config, weights, NativePool(config.kv_shape, limits))
@@ -112,7 +112,7 @@ def _fused(config: LeanConfig, weights: Weights, pool: Pool) -> LeanDecoder:
 
 def _fetch(source: str | Path, patterns: tuple[str, ...]) -> Path:
     if not (folder := files.fetch(source, patterns)):
-        raise Declined("its files cannot be listed")
+        raise NotLean("its files cannot be listed")
     return folder
 
 

@@ -80,11 +80,11 @@ class ModelRequest(RequestModel):
 class BackendRequest(ModelRequest):
     """One that backends answer. The other kinds are translated into these."""
 
-    smallest: ClassVar[dict[str, Any]]
+    minimal_body: ClassVar[dict[str, Any]]
 
     @classmethod
-    def harmless(cls) -> Self:
-        return cls.parse(cls.smallest)
+    def minimal(cls) -> Self:
+        return cls.parse(cls.minimal_body)
 
 
 def unsupported(param: str, why: str) -> InvalidRequest:

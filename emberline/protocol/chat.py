@@ -117,7 +117,7 @@ class Message(RequestModel):
 
 class ChatRequest(GenerationRequest):
     path = "/v1/chat/completions"
-    smallest = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    minimal_body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
     unsupported = GenerationRequest.unsupported | {
         "modalities": (["text"],),
         "audio": (),

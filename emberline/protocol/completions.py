@@ -14,7 +14,7 @@ from emberline.protocol.generation import MAX_TOP_LOGPROBS, GenerationRequest
 
 class CompletionRequest(GenerationRequest):
     path = "/v1/completions"
-    smallest = {"prompt": "Hi", "max_tokens": 1}
+    minimal_body = {"prompt": "Hi", "max_tokens": 1}
 
     prompt: Prompts
     suffix: Text = ""

@@ -12,7 +12,7 @@ from emberline.protocol.base import BackendRequest, Json, Prompts
 
 class EmbeddingRequest(BackendRequest):
     path = "/v1/embeddings"
-    smallest = {"input": "Hi"}
+    minimal_body = {"input": "Hi"}
     unsupported = {"stream": (False, "false"), "truncate_prompt_tokens": ()}
 
     input: Prompts

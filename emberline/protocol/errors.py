@@ -78,7 +78,7 @@ class NotFound(InvalidRequest):
     status = 404
 
 
-class Stalled(InvalidRequest):
+class RequestTimeout(InvalidRequest):
     status = 408
     headers = {"Connection": "close"}
 
@@ -93,7 +93,7 @@ class TooLarge(InvalidRequest):
     status = 413
 
 
-class OutOfTime(ApiError):
+class DeadlineExceeded(ApiError):
     status = 504
     headers = {"x-should-retry": "false"}  # a repeat would take just as long
 

@@ -12,8 +12,8 @@ from emberline.protocol.base import invalid, unsupported
 from emberline.protocol.chat import ChatRequest, FunctionCall, Message, Parts, ToolCall
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.generation import Function
-from emberline.text.reply_parser import Markup
-from emberline.text.tool_formats import HERMES, THINKING, as_tools, dialect_of
+from emberline.text.reply_parser import ReplyFormat
+from emberline.text.tool_formats import HERMES, THINKING, as_tools, tool_format_of
 from emberline.text.vocabulary import Vocabulary
 
 _TRANSCRIPT = (
@@ -46,7 +46,7 @@ class ChatFormat:
             template = "{{ bos_token }}" + _TRANSCRIPT if vocabulary.start else _TRANSCRIPT
         self._template = template or tokenizer.get_chat_template()
         self._tool_template = template or tokenizer.get_chat_template(tools=[])
-        self._dialect = dialect_of(self._tool_template)
+        self._tool_format = tool_format_of(self._tool_template)
         self._thinks = any(each in self._template or each in vocabulary.added for each in THINKING)
         self._response_template = None if template else getattr(tokenizer, "response_template", None)
         self.calls_are_json = "[ARGS]" not in self._tool_template
@@ -79,17 +79,17 @@ class ChatFormat:
             "sanitize_control_tokens": True,
         }
 
-    def markup(self, request: ChatRequest, prompt: list[int]) -> Markup:
+    def reply_format(self, request: ChatRequest, prompt: list[int]) -> ReplyFormat:
         is_free, last = not request.is_guided, prompt[-_TAIL_TOKENS:]
         tail = self._vocabulary.decode(last, last) if self._thinks or self._response_template else ""
         thinking_until = next((end for start, end in THINKING.items() if tail.rstrip().endswith(start)), None)
         speaks_its_own = not request.callable or _lists_tools(self._tool_template)
-        return Markup(
+        return ReplyFormat(
             # A grammar can wait only for a single token.
             thinking_until=thinking_until if is_free or thinking_until in self._vocabulary.added else None,
             may_think=self._thinks and is_free and not request.continues,
             functions=request.callable,
-            dialect=self._dialect if is_free else None,
+            tool_format=self._tool_format if is_free else None,
             one_call=request.one_call,
             template=self._response_template
             if is_free and speaks_its_own and not request.continues
@@ -97,14 +97,18 @@ class ChatFormat:
             prompt_tail=tail,
         )
 
-    def markers(self, markup: Markup) -> set[int]:
+    def markers(self, reply_format: ReplyFormat) -> set[int]:
         """The special tokens that must survive decoding for the markup to be read."""
         added = self._vocabulary.added
-        if markup.template:
-            mentioned = json.dumps(markup.template, ensure_ascii=False).replace("\\", "")
+        if reply_format.template:
+            mentioned = json.dumps(reply_format.template, ensure_ascii=False).replace("\\", "")
             return {id for name, id in added.items() if name in mentioned}
-        names = [*THINKING, *THINKING.values()] if markup.may_think or markup.thinking_until else []
-        names += markup.dialect.markers if markup.dialect and markup.functions else []
+        names = (
+            [*THINKING, *THINKING.values()] if reply_format.may_think or reply_format.thinking_until else []
+        )
+        names += (
+            reply_format.tool_format.markers if reply_format.tool_format and reply_format.functions else []
+        )
         return {added[name] for name in names if name in added}
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:

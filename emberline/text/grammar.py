@@ -35,7 +35,7 @@ _SECONDS_IN_HAND = 2.0
 
 
 @dataclass
-class Allowance:
+class CpuBudget:
     """CPU time for one request's masks, which all other requests wait for. Each token earns some."""
 
     seconds: float = _SECONDS_IN_HAND
@@ -56,7 +56,7 @@ class Guide:
     after: int | None = None
     meanwhile: bytes | None = None
     banned: int = 0  # a bit for each token
-    allowance: Allowance = field(default_factory=Allowance)  # copies share it
+    budget: CpuBudget = field(default_factory=CpuBudget)  # copies share it
 
     @property
     def is_complete(self) -> bool:
@@ -66,22 +66,22 @@ class Guide:
         return replace(self, matcher=self.matcher.deep_copy())
 
     def allowed(self) -> bytes | None:
-        if self.allowance.seconds < 0:
+        if self.budget.seconds < 0:
             return None  # `accept` refuses whatever is drawn
         if self.after is not None:
             return self.meanwhile
-        with self.allowance.spending(earned=_SECONDS_PER_TOKEN):
+        with self.budget.spending(earned=_SECONDS_PER_TOKEN):
             mask = self.matcher.compute_bitmask()
         return (int.from_bytes(mask, "little") & ~self.banned).to_bytes(len(mask), "little")
 
     def accept(self, token: int) -> None:
-        if self.allowance.seconds < 0:
+        if self.budget.seconds < 0:
             limit = f"the limit of {_SECONDS_PER_TOKEN} s of CPU time for each token"
             raise unenforceable(self.param, f"following it takes more than {limit}")
         if self.after is not None:
             self.after = None if token == self.after else self.after
             return
-        with self.allowance.spending():
+        with self.budget.spending():
             if self.matcher.is_error() or not self.matcher.consume_token(token):
                 raise unenforceable(self.param, fault_of(self.matcher))
 

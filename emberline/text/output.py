@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from emberline.protocol.deltas import Delta, FinishReason
-from emberline.text.reply_parser import Markup, MarkupReader, TemplateReader
+from emberline.text.reply_parser import ReplyFormat, ReplyParser, ResponseTemplateParser
 
 Decode = Callable[[list[int]], str]
 
@@ -71,13 +71,15 @@ class ChoiceText:
         decode: Decode,
         prompt: Sequence[int],
         stops: Iterable[str],
-        markup: Markup | None = None,
+        reply_format: ReplyFormat | None = None,
     ) -> None:
         self._index = index
         self._detokenizer = Detokenizer(decode, prompt)
         self._filter = StopFilter(stops)
         self._reader = (
-            TemplateReader(markup) if markup and markup.template else MarkupReader(markup or Markup())
+            ResponseTemplateParser(reply_format)
+            if reply_format and reply_format.template
+            else ReplyParser(reply_format or ReplyFormat())
         )
         self.reasoning_tokens = 0
 

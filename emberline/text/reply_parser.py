@@ -7,7 +7,7 @@ from typing import Any
 
 from emberline.protocol.deltas import Delta
 from emberline.protocol.generation import Function
-from emberline.text.tool_formats import HERMES, THINKING, Dialect, as_call, as_tools, read_calls
+from emberline.text.tool_formats import HERMES, THINKING, ToolFormat, as_call, as_tools, read_calls
 
 _BARE_STARTS = ('{"name"', '{"type": "function"')
 
@@ -17,13 +17,15 @@ _THOUGHTS = ("thinking", "reasoning_content")
 
 
 @dataclass(frozen=True)
-class Markup:
+class ReplyFormat:
     """What to look for in the replies to one request."""
 
     thinking_until: str | None = None  # the prompt has opened a thought, which this closes
     may_think: bool = False
     functions: list[Function] = field(default_factory=list)
-    dialect: Dialect | None = HERMES  # None: a grammar is in force, and markers in its strings are text
+    tool_format: ToolFormat | None = (
+        HERMES  # None: a grammar is in force, and markers in its strings are text
+    )
     one_call: bool = False
     template: dict[str, Any] | None = None  # the checkpoint's own account of its replies, which goes first
     prompt_tail: str = ""
@@ -31,18 +33,18 @@ class Markup:
     @property
     def bare_starts(self) -> tuple[str, ...]:
         """How a reply begins that is nothing but calls, with no marker."""
-        if self.dialect is None:
+        if self.tool_format is None:
             return tuple(f'{{"name": "{function.name}", "arguments": ' for function in self.functions)
-        return _BARE_STARTS if self.functions and self.dialect.bare else ()
+        return _BARE_STARTS if self.functions and self.tool_format.bare else ()
 
 
-class MarkupReader:
+class ReplyParser:
     """Holds back whatever may yet turn out to be a marker. Text that fails to be a call is answer."""
 
-    def __init__(self, markup: Markup) -> None:
-        self._markup = markup
+    def __init__(self, reply_format: ReplyFormat) -> None:
+        self._reply_format = reply_format
         self._text = ""
-        self._thought_end = markup.thinking_until
+        self._thought_end = reply_format.thinking_until
         self._state: Callable[[Delta, bool], bool] = self._thinking if self._thought_end else self._starting
         self._trim = bool(self._thought_end)  # the white space after a marker belongs to it
         self._opener = ""
@@ -57,16 +59,16 @@ class MarkupReader:
         delta.text = ""
         while self._state(delta, delta.finish_reason is not None):
             pass
-        if self._calls and (delta.finish_reason == "stop" or self._markup.one_call):
+        if self._calls and (delta.finish_reason == "stop" or self._reply_format.one_call):
             delta.finish_reason = "tool_calls"
         return delta
 
     # Each state moves what it can from the held text into the delta, and says whether another has begun.
 
     def _starting(self, delta: Delta, is_last: bool) -> bool:
-        markup, start = self._markup, self._text.lstrip()
-        thoughts = list(THINKING) if markup.may_think else []
-        bare = markup.bare_starts
+        reply_format, start = self._reply_format, self._text.lstrip()
+        thoughts = list(THINKING) if reply_format.may_think else []
+        bare = reply_format.bare_starts
         if opener := next((each for each in thoughts if start.startswith(each)), None):
             self._text, self._thought_end, self._trim = start.removeprefix(opener), THINKING[opener], True
             self._state = self._thinking
@@ -84,32 +86,32 @@ class MarkupReader:
         return has_ended
 
     def _answering(self, delta: Delta, is_last: bool) -> bool:
-        dialect = self._markup.dialect
+        tool_format = self._reply_format.tool_format
         answer, has_ended = self._take_until(
-            dialect.opener if dialect and self._markup.functions else None, is_last
+            tool_format.opener if tool_format and self._reply_format.functions else None, is_last
         )
         delta.text += answer
-        if has_ended and dialect:
-            self._state, self._opener = self._calling, dialect.opener
+        if has_ended and tool_format:
+            self._state, self._opener = self._calling, tool_format.opener
         return has_ended
 
     def _calling(self, delta: Delta, is_last: bool) -> bool:
-        markup = self._markup
-        closer = markup.dialect.closer if markup.dialect and self._opener else None
+        reply_format = self._reply_format
+        closer = reply_format.tool_format.closer if reply_format.tool_format and self._opener else None
         body, closed, rest = self._text.partition(closer) if closer else (self._text, "", "")
         if not (closed or is_last):
             return False
-        calls, unread = read_calls(body, markup.functions)
+        calls, unread = read_calls(body, reply_format.functions)
         is_cut = delta.finish_reason == "length" and not closed
         if not calls or (unread and not is_cut):
             calls, unread = [], self._opener + body + closed
-        elif markup.one_call:
+        elif reply_format.one_call:
             calls, unread = calls[:1], ""
         delta.calls += calls
         delta.text += unread
         self._calls += len(calls)
         self._state, self._text, self._trim = self._answering, rest, bool(calls)
-        return not (calls and markup.one_call)
+        return not (calls and reply_format.one_call)
 
     def _take_until(self, marker: str | None, is_last: bool) -> tuple[str, bool]:
         text = self._text.lstrip() if self._trim else self._text
@@ -128,15 +130,15 @@ def _safe_length(text: str, marker: str) -> int:
     return len(text[: next(at for at in starts if marker.startswith(text[at:]))].rstrip())
 
 
-class TemplateReader:
+class ResponseTemplateParser:
     """From a call that cannot be read, or that names no function on offer, the rest is answer."""
 
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, reply_format: ReplyFormat) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self._markup = markup
+        self._reply_format = reply_format
         self._parser = ResponseParser(
-            markup.template or {}, markup.prompt_tail, tools=as_tools(markup.functions)
+            reply_format.template or {}, reply_format.prompt_tail, tools=as_tools(reply_format.functions)
         )
         self._unsorted = ""
         self._begun: set[str] = set()
@@ -149,12 +151,12 @@ class TemplateReader:
             self._attempt(partial(self._parser.feed, letter), delta)
         if delta.finish_reason:
             self._attempt(lambda: self._parser.finalize()[1], delta)
-        if self._has_called and (delta.finish_reason == "stop" or self._markup.one_call):
+        if self._has_called and (delta.finish_reason == "stop" or self._reply_format.one_call):
             delta.finish_reason = "tool_calls"
         return delta
 
     def _attempt(self, parse: Callable[[], Events], delta: Delta) -> None:
-        if self._has_called and self._markup.one_call:
+        if self._has_called and self._reply_format.one_call:
             return  # the first call ends the reply
         try:
             self._sort([] if self._has_given_up else parse(), delta)
@@ -181,7 +183,7 @@ class TemplateReader:
 
     def _call(self, value: object, delta: Delta) -> None:
         calls = list(map(as_call, value if isinstance(value, list) else [value]))
-        if not {call.name for call in calls} <= {function.name for function in self._markup.functions}:
+        if not {call.name for call in calls} <= {function.name for function in self._reply_format.functions}:
             raise ValueError("no such function")
-        delta.calls = (delta.calls + calls)[: 1 if self._markup.one_call else None]
+        delta.calls = (delta.calls + calls)[: 1 if self._reply_format.one_call else None]
         self._has_called, self._unsorted = bool(delta.calls) or self._has_called, ""

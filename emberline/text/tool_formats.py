@@ -15,7 +15,7 @@ THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 
 
 @dataclass(frozen=True)
-class Dialect:
+class ToolFormat:
     opener: str
     closer: str | None = None  # None: the calls run to the end of the reply
     bare: bool = False  # a reply may also be nothing but calls in JSON
@@ -25,9 +25,9 @@ class Dialect:
         return [self.opener, *filter(None, [self.closer]), "[ARGS]", "[CALL_ID]"]
 
 
-HERMES = Dialect("<tool_call>", "</tool_call>")
-LLAMA = Dialect("<|python_tag|>", bare=True)
-MISTRAL = Dialect("[TOOL_CALLS]")
+HERMES = ToolFormat("<tool_call>", "</tool_call>")
+LLAMA = ToolFormat("<|python_tag|>", bare=True)
+MISTRAL = ToolFormat("[TOOL_CALLS]")
 
 # A list's brackets count among them, so that a list which is cut short still gives its whole calls.
 _SEPARATORS = re.compile(r"(?:\[TOOL_CALLS\]|[\s;,\[\]])*+")
@@ -50,7 +50,7 @@ _TAGGED = {
 }
 
 
-def dialect_of(template: str) -> Dialect:
+def tool_format_of(template: str) -> ToolFormat:
     if MISTRAL.opener in template:
         return MISTRAL
     return LLAMA if "ipython" in template and HERMES.opener not in template else HERMES

@@ -9,9 +9,9 @@ from typing import Any, Self
 from mangum import Mangum
 
 from batch.pipeline.sweep import sweep
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.queue import Delivery
-from batch.worker import off_loop
+from batch.worker import in_thread
 from batch.worker.worker import Worker
 from emberline import logs
 from emberline.flags import load_settings
@@ -19,31 +19,31 @@ from emberline.protocol.errors import InvalidRequest
 from emberline.service import Service
 from handler.http.app import create_app
 from handler.http.auth import warn_of_short_keys, with_secret_key
-from handler.http.metrics import EmbeddedMetrics
+from handler.http.metrics import CloudWatchMetrics
 
 Event = dict[str, Any]
 
 _HAND_OFF_SECONDS = 10
 
 
-class Function:
+class LambdaFunction:
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
         self.most_batch_calls = math.inf  # the other call slots stay free for live traffic
         self._batch_calls = 0
-        name = worker.depot.settings.cloudwatch_metrics and os.environ.get("AWS_LAMBDA_FUNCTION_NAME")
-        self._after_call = EmbeddedMetrics(worker.service, name).flush if name else lambda: None
+        name = worker.storage.settings.cloudwatch_metrics and os.environ.get("AWS_LAMBDA_FUNCTION_NAME")
+        self._after_call = CloudWatchMetrics(worker.service, name).flush if name else lambda: None
 
     @classmethod
     def open(cls, *, raise_load_errors: bool = False) -> Self:
         logs.configure(settings := load_settings())
         settings = with_secret_key(settings)
         warn_of_short_keys(settings)
-        return cls(Worker(Depot.open(settings), Service(settings, raise_load_errors=raise_load_errors)))
+        return cls(Worker(Storage.open(settings), Service(settings, raise_load_errors=raise_load_errors)))
 
     @cached_property
     def http(self) -> Mangum:
-        app = create_app(self.worker.service, self.worker.depot, exposed=True, after_call=self._after_call)
+        app = create_app(self.worker.service, self.worker.storage, exposed=True, after_call=self._after_call)
         return Mangum(app, lifespan="off")
 
     async def background(self, event: Event, context: Any) -> Event:
@@ -56,9 +56,9 @@ class Function:
 
     async def _work(self, event: Event, context: Any) -> Event:
         seconds = context.get_remaining_time_in_millis() / 1000
-        deadline = self.worker.depot.clock() + seconds - min(_HAND_OFF_SECONDS, seconds / 4)
+        deadline = self.worker.storage.clock() + seconds - min(_HAND_OFF_SECONDS, seconds / 4)
         if _is_schedule(event):
-            await off_loop(sweep, self.worker.depot, deadline)
+            await in_thread(sweep, self.worker.storage, deadline)
             return {}
         records = event["Records"]
         done = await self._handle([self._delivery(record) for record in records], deadline)
@@ -76,10 +76,10 @@ class Function:
             self._batch_calls -= 1
 
     def _delivery(self, record: Event) -> Delivery:
-        depot = self.worker.depot
+        storage = self.worker.storage
         name = record.get("eventSourceARN", "").rpartition(":")[2]
-        from_work = (depot.settings.work_queue_url or "").endswith(f"/{name}")
-        return Delivery(depot.work if from_work else depot.jobs, record["body"], record["receiptHandle"])
+        from_work = (storage.settings.work_queue_url or "").endswith(f"/{name}")
+        return Delivery(storage.work if from_work else storage.jobs, record["body"], record["receiptHandle"])
 
 
 def is_background(event: Any) -> bool:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Scope
 
 from batch.worker.worker import stop_on_signals, unless_stopped
 from emberline.protocol.errors import SetupError
-from handler.aws_lambda.events import Function, is_background
+from handler.aws_lambda.events import LambdaFunction, is_background
 from handler.aws_lambda.runtime_api import Exchange, Invocation, RuntimeApi
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def run_runtime() -> None:
 
 async def _run(api: RuntimeApi, managed_slots: int) -> None:
     try:
-        function = Function.open(raise_load_errors=bool(managed_slots))
+        function = LambdaFunction.open(raise_load_errors=bool(managed_slots))
         # Managed Instances allow 900 s for this. An ordinary function has 10, and leaves it to a call.
         if managed_slots:
             await function.worker.service.backend.wait_until_ready()
@@ -46,7 +46,7 @@ async def _run(api: RuntimeApi, managed_slots: int) -> None:
     function.worker.service.backend.close()
 
 
-async def _serve_slot(api: RuntimeApi, function: Function) -> None:
+async def _serve_slot(api: RuntimeApi, function: LambdaFunction) -> None:
     stopping = function.worker.stopping
     while not stopping.is_set() and (invocation := await unless_stopped(api.next(), stopping)):
         try:
@@ -56,7 +56,7 @@ async def _serve_slot(api: RuntimeApi, function: Function) -> None:
             await _report(invocation, error)
 
 
-async def _answer(function: Function, invocation: Invocation) -> None:
+async def _answer(function: LambdaFunction, invocation: Invocation) -> None:
     event = json.loads(invocation.payload)
     if is_background(event):
         await invocation.respond(await function.background(event, invocation))

@@ -20,7 +20,7 @@ _POLLS = frozenset({"/v1/batches", "/v1/batches/{batch_id}"})
 _PLAIN_ID = re.compile(r"[A-Za-z0-9._:=-]{1,128}")
 
 
-class Observed:
+class AccessLog:
     """It also answers what fails unforeseen, so that a 500 has an id to look for in the log."""
 
     def __init__(self, app: ASGIApp, after_call: Callable[[], None]) -> None:

@@ -5,22 +5,26 @@ from collections.abc import Callable
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
-from batch.storage import Depot
+from batch.storage import Storage
 from emberline.service import Service
 from handler.console import console_routes
-from handler.http.access_log import Observed
+from handler.http.access_log import AccessLog
 from handler.http.auth import KeyCheck, may_be_exposed
 from handler.http.body_limits import BodyLimits
 from handler.http.errors import handle_errors
 from handler.http.metrics import metrics_routes
-from handler.http.origin_check import SiteCheck
+from handler.http.origin_check import OriginCheck
 from handler.http.routes.batches import batch_routes
 from handler.http.routes.files import file_routes, upload_routes
 from handler.http.routes.inference import inference_routes
 
 
 def create_app(
-    service: Service, depot: Depot, *, exposed: bool = False, after_call: Callable[[], None] = lambda: None
+    service: Service,
+    storage: Storage,
+    *,
+    exposed: bool = False,
+    after_call: Callable[[], None] = lambda: None,
 ) -> FastAPI:
     """`exposed` says that strangers may reach it, so that having no key is a mistake."""
     app = FastAPI(
@@ -29,18 +33,23 @@ def create_app(
         redoc_url=None,
         form_limits={"max_files": 4, "max_fields": 16, "max_part_size": 16 * 1024},
     )
-    for router in (inference_routes(service), file_routes(depot), upload_routes(depot), batch_routes(depot)):
+    for router in (
+        inference_routes(service),
+        file_routes(storage),
+        upload_routes(storage),
+        batch_routes(storage),
+    ):
         app.include_router(router)
     app.include_router(console_routes())
     app.include_router(metrics_routes(service))
     handle_errors(app)
-    settings = depot.settings
+    settings = storage.settings
     # Each goes around those before it.
     app.add_middleware(BodyLimits, settings=settings)
     app.add_middleware(KeyCheck, settings=settings, exposed=exposed)
     if not (exposed or may_be_exposed(settings)):
-        app.add_middleware(SiteCheck, settings=settings)
-    app.add_middleware(Observed, after_call=after_call)
+        app.add_middleware(OriginCheck, settings=settings)
+    app.add_middleware(AccessLog, after_call=after_call)
     if settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,

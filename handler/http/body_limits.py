@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batch.storage.files import MAX_FILE_BYTES
 from batch.tables.rows import MAX_DEPTH
-from emberline.protocol.errors import InvalidRequest, Stalled, TooLarge
+from emberline.protocol.errors import InvalidRequest, RequestTimeout, TooLarge
 from emberline.settings import Settings
 from handler.http.errors import error_response
 
@@ -57,8 +57,8 @@ class BodyLimits:
 
 
 class _Body:
-    def __init__(self, receive: Receive, most: int, patience: int) -> None:
-        self._receive, self._most, self._patience = receive, most, patience
+    def __init__(self, receive: Receive, most: int, timeout: int) -> None:
+        self._receive, self._most, self._timeout = receive, most, timeout
         self._size = 0
         self._has_more = True
 
@@ -85,10 +85,12 @@ class _Body:
         if not self._has_more:
             return await self._receive()  # only a disconnect can come, at any time
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 message = await self._receive()
         except TimeoutError:
-            raise Stalled(f"No more of the body came for {self._patience} s.", code="body_stalled") from None
+            raise RequestTimeout(
+                f"No more of the body came for {self._timeout} s.", code="body_stalled"
+            ) from None
         self._has_more = message.get("more_body", False)
         self._size += len(message.get("body", b""))
         self.check_size(self._size)

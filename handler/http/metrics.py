@@ -59,7 +59,7 @@ class _Collector:
         yield from PROCESS_COLLECTOR.collect()
 
 
-class EmbeddedMetrics:
+class CloudWatchMetrics:
     """Lambda freezes a process between calls, so each call ends by printing what is new since the last."""
 
     def __init__(self, service: Service, function: str) -> None:

@@ -11,7 +11,7 @@ from emberline.settings import Settings
 from handler.http.errors import error_response
 
 
-class SiteCheck:
+class OriginCheck:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._settings = settings

@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from batch.storage import Depot, check_depot
+from batch.storage import Storage, check_storage
 from batch.worker.worker import Worker, keep_sweeping, poll
 from emberline.protocol.errors import SetupError, Unavailable
 from emberline.service import Service
@@ -22,20 +22,20 @@ from handler.http.auth import check_listening, warn_of_short_keys, with_secret_k
 log = logging.getLogger(__name__)
 
 
-class WatchedConnection(H11Protocol):
+class IdleTimeoutProtocol(H11Protocol):
     """A timer runs only until the first request, and while the kernel takes no more of a reply."""
 
-    patience: float
+    timeout: float
     _timer: asyncio.TimerHandle
 
     @classmethod
-    def lasting(cls, seconds: float) -> type["WatchedConnection"]:
+    def with_timeout(cls, seconds: float) -> type["IdleTimeoutProtocol"]:
         return type(cls.__name__, (cls,), {"patience": seconds})
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # else the last bytes of a reply could wait unwatched
-        self._timer = self.loop.call_later(self.patience, self._drop_if_silent)
+        self._timer = self.loop.call_later(self.timeout, self._drop_if_silent)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -56,22 +56,22 @@ class WatchedConnection(H11Protocol):
     def _watch_reader(self) -> None:
         self._timer.cancel()
         unsent = self.transport.get_write_buffer_size()
-        self._timer = self.loop.call_later(self.patience, self._drop_if_stalled, unsent)
+        self._timer = self.loop.call_later(self.timeout, self._drop_if_stalled, unsent)
 
     def _drop_if_stalled(self, unsent_before: int) -> None:
         if self.transport.get_write_buffer_size() < unsent_before:
             self._watch_reader()
         else:
-            log.warning("Dropped a caller that read nothing for %g s", self.patience)
+            log.warning("Dropped a caller that read nothing for %g s", self.timeout)
             self.transport.abort()
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, depot: Depot, *, with_worker: bool) -> None:
-        app = create_app(service, depot)
-        http = WatchedConnection.lasting(depot.settings.stall_seconds)
+    def __init__(self, service: Service, storage: Storage, *, with_worker: bool) -> None:
+        app = create_app(service, storage)
+        http = IdleTimeoutProtocol.with_timeout(storage.settings.stall_seconds)
         super().__init__(uvicorn.Config(app, http=http, lifespan="off", log_config=None, log_level="warning"))
-        self._worker = Worker(depot, service)
+        self._worker = Worker(storage, service)
         self._with_worker = with_worker
         self._loops: list[asyncio.Task[None]] = []
 
@@ -81,12 +81,12 @@ class Server(uvicorn.Server):
             worker.service.fingerprinter.look_at_files()
         await super().startup(sockets)
         worker.service.backend.start()
-        self._loops.append(asyncio.create_task(keep_sweeping(worker.depot, worker.stopping)))
+        self._loops.append(asyncio.create_task(keep_sweeping(worker.storage, worker.stopping)))
         if self._with_worker:
             self._loops.append(asyncio.create_task(poll(worker)))
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = self._worker.depot.settings.drain_seconds
+        seconds = self._worker.storage.settings.drain_seconds
         log.info("Stopping: %d call(s) under way have %d s to finish", len(self.server_state.tasks), seconds)
         self._worker.stopping.set()  # shards are handed on while live calls finish
         asyncio.get_running_loop().call_later(seconds, self._hang_up)
@@ -103,7 +103,7 @@ def serve(settings: Settings, *, with_worker: bool) -> None:
     settings = with_secret_key(settings)
     warn_of_short_keys(settings)
     with listen(settings) as listener:
-        server = Server(Service(settings), check_depot(Depot.open(settings)), with_worker=with_worker)
+        server = Server(Service(settings), check_storage(Storage.open(settings)), with_worker=with_worker)
         host, port = listener.getsockname()[:2]
         log.info(
             "Serving %s at http://%s:%d/v1", settings.names.id, f"[{host}]" if ":" in host else host, port

@@ -22,7 +22,7 @@ class _EventStream(EventSourceResponse):
 
 
 @dataclass(frozen=True)
-class Framing:
+class StreamFormat:
     frame: Callable[[Json], bytes]
     failure: Callable[[ApiError, int], Json]  # the number is that of the frames before it
     response: Callable[[AsyncIterator[bytes], Mapping[str, str]], Response]
@@ -42,18 +42,18 @@ def _error_event(error: ApiError, number: int) -> Json:
     return {**error.envelope()["error"], "type": "error", "sequence_number": number, **error.envelope()}
 
 
-CHUNKS = Framing(
+CHUNKS = StreamFormat(
     frame=lambda chunk: b"data: %b\n" % _line(chunk),
     failure=lambda error, _: error.envelope(),
     response=_event_stream,
     end=b"data: [DONE]\n\n",
 )
-EVENTS = Framing(
+EVENTS = StreamFormat(
     frame=lambda event: b"event: %b\ndata: %b\n" % (event["type"].encode(), _line(event)),
     failure=_error_event,
     response=_event_stream,
 )
-LINES = Framing(
+LINES = StreamFormat(
     frame=_line,
     failure=lambda error, _: {"code": error.status, "message": error.message, "data": [], **error.envelope()},
     response=lambda frames, headers: StreamingResponse(frames, 200, headers, "application/x-ndjson"),

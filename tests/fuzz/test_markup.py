@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emberline.protocol.deltas import Delta
-from emberline.text.reply_parser import Markup, MarkupReader, TemplateReader
+from emberline.text.reply_parser import ReplyFormat, ReplyParser, ResponseTemplateParser
 from emberline.text.tool_formats import HERMES, LLAMA, MISTRAL, THINKING
 from tests.emberline.text.test_reply_parser import FUNCTIONS, GEMMA, IN_GEMMA, IN_HERMES, IN_JSON, IN_TAGS
 from tests.fuzz.budget import fuzz
@@ -16,7 +16,7 @@ VALUES = ["NaN", "1e999", "9" * 5000, "[" * 2000, '"\\ud800"', "null", "[]", "{}
 MARKS = [
     *THINKING,
     *THINKING.values(),
-    *(marker for dialect in (HERMES, LLAMA, MISTRAL) for marker in dialect.markers),
+    *(marker for tool_format in (HERMES, LLAMA, MISTRAL) for marker in tool_format.markers),
     *("<|channel>", "<channel|>", "<|tool_call>", "call:", "<tool_call|>", '<|"|>', "<|turn>model"),
     *("<function=weather>", "</function>", "<parameter=days>", "</parameter>", "weather", "time"),
     *('{"name"', '{"type": "function"', '"function": ', *'{}[]:;,"< \n'),
@@ -58,38 +58,41 @@ def read(reader, pieces, finish_reason):
     return whole.reasoning, whole.text, [(c.name, c.arguments) for c in whole.calls], whole.finish_reason
 
 
-def check(reader, markup, pieces, finish_reason):
-    whole = read(reader(markup), ["".join(pieces)], finish_reason)
-    assert read(reader(markup), pieces, finish_reason) == whole
+def check(reader, reply_format, pieces, finish_reason):
+    whole = read(reader(reply_format), ["".join(pieces)], finish_reason)
+    assert read(reader(reply_format), pieces, finish_reason) == whole
     _, _, calls, finish_reason = whole
-    assert not markup.one_call or len(calls) <= 1
+    assert not reply_format.one_call or len(calls) <= 1
     assert calls or finish_reason != "tool_calls"
     for name, arguments in calls:
-        assert name in {function.name for function in markup.functions}
+        assert name in {function.name for function in reply_format.functions}
         assert isinstance(json.loads(arguments.encode(), parse_constant=int), dict)
 
 
 @fuzz
 @given(
     st.builds(
-        Markup,
+        ReplyFormat,
         thinking_until=st.sampled_from([None, None, "</think>"]),
         may_think=st.booleans(),
-        dialect=st.sampled_from([HERMES, LLAMA, MISTRAL, None]),
+        tool_format=st.sampled_from([HERMES, LLAMA, MISTRAL, None]),
         **offers,
     ),
     replies(),
 )
-def test_a_dialect_is_read_the_same_in_any_pieces(markup, reply):
-    check(MarkupReader, markup, *reply)
+def test_a_dialect_is_read_the_same_in_any_pieces(reply_format, reply):
+    check(ReplyParser, reply_format, *reply)
 
 
 @fuzz
 @given(
     st.builds(
-        Markup, template=st.just(GEMMA), prompt_tail=st.sampled_from(["", "<|turn>model<|channel>"]), **offers
+        ReplyFormat,
+        template=st.just(GEMMA),
+        prompt_tail=st.sampled_from(["", "<|turn>model<|channel>"]),
+        **offers,
     ),
     replies(),
 )
-def test_a_response_template_is_read_the_same_in_any_pieces(markup, reply):
-    check(TemplateReader, markup, *reply)
+def test_a_response_template_is_read_the_same_in_any_pieces(reply_format, reply):
+    check(ResponseTemplateParser, reply_format, *reply)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from batch.api.batches import Batches
 from tests.fuzz.budget import fuzz
 from tests.fuzz.values import altered
-from tests.support.memory import drain, memory_depot
+from tests.support.memory import drain, memory_storage
 from tests.support.serving import user
 
 BATCH_ID = "batch_" + "0" * 32
@@ -39,9 +39,9 @@ MESSAGES = [
 @example(json.dumps({"Records": [EVENT]}).replace('"eTag": "1"', r'"eTag": "\ud83d"'))
 @given(st.one_of(*map(altered, MESSAGES), st.text(min_size=1)))
 def test_every_message_is_dealt_with_and_every_batch_ends(body):
-    depot = memory_depot()
-    depot.store.write("inbox/a.csv", b"text\nGood\nBad\n")
-    depot.jobs.send([body])
-    drain(depot)
-    assert (depot.jobs.depth(), depot.work.depth()) == (0, 0)
-    assert all(batch.has_ended for batch in Batches(depot).listing())
+    storage = memory_storage()
+    storage.store.write("inbox/a.csv", b"text\nGood\nBad\n")
+    storage.jobs.send([body])
+    drain(storage)
+    assert (storage.jobs.depth(), storage.work.depth()) == (0, 0)
+    assert all(batch.has_ended for batch in Batches(storage).listing())

@@ -15,7 +15,7 @@ from emberline.service import ENDPOINTS, Service
 from tests.fuzz.budget import fuzz
 from tests.fuzz.values import altered
 from tests.support.batches import CHAT, numbered, parse_rows
-from tests.support.memory import memory_depot, status, submit
+from tests.support.memory import memory_storage, status, submit
 from tests.support.serving import settings_for, user
 
 USAGE = {"prompt_tokens": 3, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 1}}
@@ -68,8 +68,8 @@ def test_a_live_call_gets_json_or_an_api_error(path, stream, data):
 @fuzz
 @given(replies(CHAT_REPLY))
 def test_a_batch_ends_with_one_row_for_its_line(reply):
-    depot = memory_depot()
-    batch = submit(depot, numbered(1))
+    storage = memory_storage()
+    batch = submit(storage, numbered(1))
 
     def answer(request):
         is_trivial = json.loads(request.content)["messages"] == user("Hi")
@@ -78,10 +78,10 @@ def test_a_batch_ends_with_one_row_for_its_line(reply):
         )
 
     async def work():
-        worker = Worker(depot, relay(answer))
-        for queue in (depot.jobs, depot.work):
+        worker = Worker(storage, relay(answer))
+        for queue in (storage.jobs, storage.work):
             assert await worker.handle(queue.receive(60))
 
     asyncio.run(work())
-    assert status(depot, batch).status == "completed"
-    assert [row["custom_id"] for row in parse_rows(b"".join(Batches(depot).results(batch.id)))] == ["id-0"]
+    assert status(storage, batch).status == "completed"
+    assert [row["custom_id"] for row in parse_rows(b"".join(Batches(storage).results(batch.id)))] == ["id-0"]

@@ -8,7 +8,7 @@ import torch
 from emberline.engine.scheduler import Limits
 from emberline.model.spec.kv_cache import KvShape
 from emberline.model.torch.kv_pool import PlainPool
-from emberline.model.torch.step import Rules
+from emberline.model.torch.step import AttentionConfig
 from tests.gpu.steps import scattered_tables, step_of
 
 pytestmark = pytest.mark.gpu
@@ -48,11 +48,11 @@ def prompts_then_a_mix_then_decoding(lengths):
 @pytest.mark.parametrize(
     ("heads", "rules", "dtype", "card"),
     [
-        ((2, 1, 64), Rules(0.125), torch.float32, (L4, 1)),
-        ((1, 7, 80), Rules(0.1, window=20), torch.float16, (L4, 1)),
-        ((1, 2, 6), Rules(1, window=1), torch.float32, (L4, 1)),
-        ((1, 2, 24), Rules(0.5, window=37, softcap=1.5), torch.float16, (T4, 3)),
-        pytest.param((1, 20, 256), Rules(0.06), torch.float16, (T4, 1), marks=pytest.mark.slow),
+        ((2, 1, 64), AttentionConfig(0.125), torch.float32, (L4, 1)),
+        ((1, 7, 80), AttentionConfig(0.1, window=20), torch.float16, (L4, 1)),
+        ((1, 2, 6), AttentionConfig(1, window=1), torch.float32, (L4, 1)),
+        ((1, 2, 24), AttentionConfig(0.5, window=37, softcap=1.5), torch.float16, (T4, 3)),
+        pytest.param((1, 20, 256), AttentionConfig(0.06), torch.float16, (T4, 1), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -63,11 +63,17 @@ def test_prompts_and_decoding_in_one_call(device, heads, rules, dtype, card):
 @pytest.mark.parametrize("window", [None, 90])
 def test_one_stream_is_split_over_its_context(device, window):
     steps = [[(0, 190)], [(190, 199)], [(199, 200)]]
-    compare(device, steps, (1, 1, 16), Rules(0.5, window), torch.float32, (L4, 2))
+    compare(device, steps, (1, 1, 16), AttentionConfig(0.5, window), torch.float32, (L4, 2))
 
 
 @pytest.mark.parametrize("heads", [(8, 2, 128), (8, 4, 128), (5, 3, 64), (4, 2, 256)], ids=str)
 def test_real_sizes_in_the_cards_own_dtype(gpu_dtype, device, heads):
     rng = random.Random(1)
     for lengths in ([5000], [rng.randint(4, 600) for _ in range(100)]):
-        compare(device, prompts_then_a_mix_then_decoding(lengths), heads, Rules(heads[2] ** -0.5), gpu_dtype)
+        compare(
+            device,
+            prompts_then_a_mix_then_decoding(lengths),
+            heads,
+            AttentionConfig(heads[2] ** -0.5),
+            gpu_dtype,
+        )

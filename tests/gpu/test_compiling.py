@@ -98,11 +98,11 @@ def test_a_model_needs_seven_compiles_whatever_its_steps(compiled, tmp_path):
 def test_attention_fits_shared_memory_for_other_heads(compiled, group, size, wide):
     from emberline.model.spec.kv_cache import KvShape
     from emberline.model.torch.gpu.kv_pool import TritonPool
-    from emberline.model.torch.step import Rules
+    from emberline.model.torch.step import AttentionConfig
 
     dtype = torch.float32 if wide else compiled.dtype
     pool = TritonPool(KvShape(1, 2, size), Limits(1, 1, 1), torch.device("cpu"), dtype)
     for step in steps():
         query, key = (torch.empty(len(step.tokens), heads, size, dtype=dtype) for heads in (2 * group, 2))
-        pool.begin(step)(0, query, key, key, Rules(0.1, 4096, 50.0))
+        pool.begin(step)(0, query, key, key, AttentionConfig(0.1, 4096, 50.0))
     assert 3 <= len(compiled.kernels) <= 4

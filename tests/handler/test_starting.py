@@ -10,7 +10,7 @@ import pytest
 
 from emberline.backends.builtin.backend import BuiltinBackend
 from emberline.protocol.errors import SetupError
-from handler.aws_lambda.events import Function
+from handler.aws_lambda.events import LambdaFunction
 from handler.doctor import examine
 from tests.support.http_server import Handler, http_server
 from tests.support.processes import SMOL, emberline, serve_process, variables
@@ -143,7 +143,7 @@ def test_a_function_warns_of_a_short_key_in_its_secret(aws, monkeypatch, caplog,
     for name, value in variables(aws.settings | {"api_key_secret": aws.bucket}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("emberline.logs.configure", lambda settings: None)
-    Function.open()
+    LambdaFunction.open()
     assert caplog.text.count("SHORT API KEY") == warnings
     assert not re.search("random-secret|zq", caplog.text)
 

@@ -16,7 +16,7 @@ from batch.storage import DAY
 from emberline.flags import load_settings
 from emberline.model.spec import files
 from emberline.protocol.errors import Unavailable
-from handler.aws_lambda.events import Function
+from handler.aws_lambda.events import LambdaFunction
 from tests.infra.cloud import IMAGE
 from tests.support.aws import Aws
 from tests.support.batches import jsonl, line, numbered, rows, start, submit
@@ -74,8 +74,8 @@ class Deployed:
             for name, value in cloud.environment(template).items():
                 patch.setenv(name, value)
             with self.recording():
-                self.function = Function.open()
-        self.settings = settings = self.function.worker.depot.settings
+                self.function = LambdaFunction.open()
+        self.settings = settings = self.function.worker.storage.settings
         mapped = {"JobsMapping": settings.queue_url, "WorkMapping": settings.work_queue_url}
         self.queues = [
             Aws(None, cloud.client("sqs"), "", url) for name, url in mapped.items() if name in resources
@@ -151,11 +151,11 @@ def use_every_way_in(cloud, aws, functions):
     )
     cloud.replies["UploadPart"] = ClientError({"Error": {"Code": "SlowDown"}}, "UploadPart")
     with front.recording(), pytest.raises(Unavailable):
-        front.function.worker.depot.store.write_stream("files/torn", [bytes(9 * 2**20)])
+        front.function.worker.storage.store.write_stream("files/torn", [bytes(9 * 2**20)])
     client.files.delete(large.id)
-    depot = front.function.worker.depot
-    later = depot.now() + 90 * DAY
-    object.__setattr__(depot, "clock", lambda: later)
+    storage = front.function.worker.storage
+    later = storage.now() + 90 * DAY
+    object.__setattr__(storage, "clock", lambda: later)
     front.background(SCHEDULE)
     assert not client.batches.list().data
 

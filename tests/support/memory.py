@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from batch.api.batches import Batches
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.files import Files
 from batch.storage.queue import Delivery
 from batch.storage.store import Missing, Stat
@@ -110,27 +110,27 @@ class MemoryQueue:
         return len(self.messages)
 
 
-def memory_depot(**settings):
+def memory_storage(**settings):
     clock = Clock()
-    return Depot(settings_for(**settings), MemoryStore(), MemoryQueue(clock), MemoryQueue(clock), clock)
+    return Storage(settings_for(**settings), MemoryStore(), MemoryQueue(clock), MemoryQueue(clock), clock)
 
 
-def submit(depot, lines):
-    file = Files(depot).create(FileCreate(filename="a", purpose="batch"), [jsonl(lines)])
-    return Batches(depot).create(BatchCreate(input_file_id=file.id, endpoint=CHAT), retries=0)
+def submit(storage, lines):
+    file = Files(storage).create(FileCreate(filename="a", purpose="batch"), [jsonl(lines)])
+    return Batches(storage).create(BatchCreate(input_file_id=file.id, endpoint=CHAT), retries=0)
 
 
-def status(depot, batch):
-    return Batches(depot).get(batch.id)
+def status(storage, batch):
+    return Batches(storage).get(batch.id)
 
 
-def drain(depot, *queues, most=10_000):
+def drain(storage, *queues, most=10_000):
     """Handle the visible messages one at a time, until there are none."""
 
     async def work():
-        worker = Worker(depot, Service(depot.settings, EchoBackend()))
+        worker = Worker(storage, Service(storage.settings, EchoBackend()))
         for _ in range(most):
-            deliveries = (queue.receive(60) for queue in queues or (depot.jobs, depot.work))
+            deliveries = (queue.receive(60) for queue in queues or (storage.jobs, storage.work))
             if (delivery := next(filter(None, deliveries), None)) is None:
                 return
             if await worker.handle(delivery):

@@ -32,7 +32,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 @dataclass
-class Site:
+class Placement:
     """A folder with a recorded store in it, and an upstream that echoes."""
 
     folder: Path
@@ -85,7 +85,7 @@ class Site:
 def restored(name, folder):
     upstream = Upstream()
     with http_server(Exchange, upstream) as upstream.url:
-        site = Site(folder, upstream)
+        site = Placement(folder, upstream)
         unpack(ROOT / f"tests/fixtures/store-v1/{name}.txt", site.store)
         for bookmark in list(site.store.glob("runs/*")):
             move_to_upstream(bookmark, site.store, upstream.url)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import openai
 
-from batch.storage import Depot
+from batch.storage import Storage
 from emberline.service import Service
 from emberline.settings import Settings
 from handler.http.server import Server, listen
@@ -18,7 +18,7 @@ def settings_for(**settings):
 
 @contextmanager
 def serving(settings, backend, *, with_worker=True):
-    server = Server(Service(settings, backend), Depot.open(settings), with_worker=with_worker)
+    server = Server(Service(settings, backend), Storage.open(settings), with_worker=with_worker)
     with listen(settings) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from batch.tables.jsonl import parse_object
 from batch.tables.readers.delimited import read_delimited
-from batch.tables.readers.input_file import Source
+from batch.tables.readers.input_file import InputFile
 from batch.tables.readers.json_values import read_array, read_objects
 from batch.tables.readers.parquet import read_parquet
 from batch.tables.readers.text import read_lines, read_pieces
@@ -50,11 +50,11 @@ def read_rows(
     `open_file` gives a fresh stream each time, which need not be seekable; its errors pass through.
     `wanted` names columns that the caller would use, which helps to find a table's header.
     """
-    return iter(InputFile(Source(open_file, name), wanted))
+    return iter(RowReader(InputFile(open_file, name), wanted))
 
 
-class InputFile:
-    def __init__(self, source: Source, wanted: Collection[str]) -> None:
+class RowReader:
+    def __init__(self, source: InputFile, wanted: Collection[str]) -> None:
         self._source = source
         self._wanted = wanted
 
@@ -98,7 +98,7 @@ class InputFile:
                 return read_parquet(self._source)
 
 
-def _read_each_line(source: Source, parse: Callable[[str, int], Row | Fault]) -> Iterator[Row | Fault]:
+def _read_each_line(source: InputFile, parse: Callable[[str, int], Row | Fault]) -> Iterator[Row | Fault]:
     for item in read_lines(source):
         if isinstance(item, Fault):
             yield item
@@ -120,7 +120,7 @@ def _binary_format(head: bytes) -> Format | None:
     return None
 
 
-def _text_format(source: Source, wanted: Collection[str]) -> Format:
+def _text_format(source: InputFile, wanted: Collection[str]) -> Format:
     lines = list(islice((text for _, text in read_pieces(source) if text.strip()), _SAMPLE_LINES))
     start = "".join(lines).lstrip()
     if not start:

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from batch.tables.readers.grid import filled_records, read_table, take_start
-from batch.tables.readers.header import Record, could_be_name, count_wanted, find_wanted_header
-from batch.tables.readers.input_file import Source
-from batch.tables.readers.text import Line, byte_length, read_lines
+from batch.tables.readers.header import RawRow, could_be_name, count_wanted, find_wanted_header
+from batch.tables.readers.input_file import InputFile
+from batch.tables.readers.text import NumberedLine, byte_length, read_lines
 from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, Unreadable
 
 _DELIMITERS = ",;\t|"
@@ -23,7 +23,7 @@ _SAMPLE_LINES = 1000
 csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE_BYTES))
 
 
-def read_delimited(source: Source, wanted: Collection[str]) -> Iterator[Row | Fault]:
+def read_delimited(source: InputFile, wanted: Collection[str]) -> Iterator[Row | Fault]:
     lines = read_lines(source)
     start = _take_lines(lines)
     delimiters = "\t" + _DELIMITERS if source.suffix in (".tsv", ".tab", ".txt") else _DELIMITERS
@@ -37,7 +37,7 @@ def read_delimited(source: Source, wanted: Collection[str]) -> Iterator[Row | Fa
     return read_table(records, wanted, may_be_short=False)
 
 
-def _take_lines(lines: Iterator[Line | Fault]) -> list[Line | Fault]:
+def _take_lines(lines: Iterator[NumberedLine | Fault]) -> list[NumberedLine | Fault]:
     start, size = [], 0
     for item in islice(lines, _SAMPLE_LINES):
         start.append(item)
@@ -47,11 +47,11 @@ def _take_lines(lines: Iterator[Line | Fault]) -> list[Line | Fault]:
     return start
 
 
-def _sample(start: Sequence[Line | Fault], delimiter: str) -> list[Record]:
+def _sample(start: Sequence[NumberedLine | Fault], delimiter: str) -> list[RawRow]:
     return filled_records(take_start(_read_records(start, delimiter)))
 
 
-def _fit(sample: Sequence[Record], wanted: Collection[str]) -> tuple[int, float]:
+def _fit(sample: Sequence[RawRow], wanted: Collection[str]) -> tuple[int, float]:
     """How well a delimiter does: the wanted names that it finds, then the share of records it cuts alike."""
     header = find_wanted_header(sample, wanted)
     lengths = Counter(len(record.cells) for record in sample if len(record.cells) > 1)
@@ -59,7 +59,7 @@ def _fit(sample: Sequence[Record], wanted: Collection[str]) -> tuple[int, float]
     return count_wanted(header, wanted) if header else 0, alike
 
 
-def _is_one_column(sample: Sequence[Record], wanted: Collection[str]) -> bool:
+def _is_one_column(sample: Sequence[RawRow], wanted: Collection[str]) -> bool:
     """Whether the delimiters that were found are only the punctuation of sentences."""
     if header := find_wanted_header(sample, wanted):
         return len(header.cells) == 1
@@ -83,7 +83,7 @@ def _is_one_column(sample: Sequence[Record], wanted: Collection[str]) -> bool:
     )
 
 
-def _is_spaced(sample: Sequence[Record], wanted: Collection[str]) -> bool:
+def _is_spaced(sample: Sequence[RawRow], wanted: Collection[str]) -> bool:
     """Whether the table was typed as `a, b`, so that the space is no part of a cell."""
     header = find_wanted_header(sample, wanted)
     table = [record for record in sample[sample.index(header) if header else 0 :] if len(record.cells) > 1]
@@ -92,13 +92,13 @@ def _is_spaced(sample: Sequence[Record], wanted: Collection[str]) -> bool:
     return all(any(cell.startswith(" ") for cell in record.cells[1:]) for record in table)
 
 
-def _has_space_after_delimiters(record: Record) -> bool:
+def _has_space_after_delimiters(record: RawRow) -> bool:
     return all(cell.startswith(" ") for cell in record.cells[1:])
 
 
 def _read_records(
-    lines: Iterable[Line | Fault], delimiter: str, is_spaced: bool = False
-) -> Iterator[Record | Fault]:
+    lines: Iterable[NumberedLine | Fault], delimiter: str, is_spaced: bool = False
+) -> Iterator[RawRow | Fault]:
     """Leaves out empty rows. A lone `""` is kept: it is how a one-column table writes an empty cell."""
     feed = _Feed(lines)
     is_spaced = is_spaced and delimiter != _ONE_COLUMN
@@ -122,14 +122,14 @@ def _read_records(
             return
         is_empty = not "".join(cells).strip() and not (delimiter == _ONE_COLUMN and cells == [""])
         if not is_empty:
-            yield Record(feed.first_line, cells, follows_gap)
+            yield RawRow(feed.first_line, cells, follows_gap)
         follows_gap = is_empty
 
 
 class _Feed:
     """Hands lines to the CSV parser, and keeps track of the record that they belong to."""
 
-    def __init__(self, lines: Iterable[Line | Fault]) -> None:
+    def __init__(self, lines: Iterable[NumberedLine | Fault]) -> None:
         self._lines = iter(lines)
         self._size = 0
         self.first_line = self.line = 0

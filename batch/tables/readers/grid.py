@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, filterfalse, pairwise
 
-from batch.tables.readers.header import Record, find_header
+from batch.tables.readers.header import RawRow, find_header
 from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, refuse_duplicates
 
 _SAMPLE_RECORDS = 50
@@ -15,7 +15,7 @@ _FEWEST_ROWS_TO_COMPARE = 2
 
 
 def read_table(
-    records: Iterator[Record | Fault], wanted: Collection[str], *, may_be_short: bool
+    records: Iterator[RawRow | Fault], wanted: Collection[str], *, may_be_short: bool
 ) -> Iterator[Row | Fault]:
     """`may_be_short` is for sheets, which leave out the empty cells that end a row."""
     start = take_start(records)
@@ -33,25 +33,25 @@ def read_table(
     yield from table.rows(chain(start[position + 1 :], records))
 
 
-def take_start(records: Iterator[Record | Fault]) -> list[Record | Fault]:
+def take_start(records: Iterator[RawRow | Fault]) -> list[RawRow | Fault]:
     """Takes enough to tell the table's layout, and no more than is safe to hold."""
-    start: list[Record | Fault] = []
+    start: list[RawRow | Fault] = []
     size = 0
     for item in records:
         start.append(item)
-        if isinstance(item, Record):
+        if isinstance(item, RawRow):
             size += len(item.cells) + sum(map(len, item.cells))
         if len(start) == _SAMPLE_RECORDS or size > MAX_LINE_BYTES:
             break
     return start
 
 
-def filled_records(items: Iterable[Record | Fault]) -> list[Record]:
-    return [item for item in items if isinstance(item, Record) and item.filled]
+def filled_records(items: Iterable[RawRow | Fault]) -> list[RawRow]:
+    return [item for item in items if isinstance(item, RawRow) and item.filled]
 
 
 class _Table:
-    def __init__(self, header: Record, sample: Sequence[Record], may_be_short: bool) -> None:
+    def __init__(self, header: RawRow, sample: Sequence[RawRow], may_be_short: bool) -> None:
         self._header = header
         self._width = header.width
         self._may_be_short = may_be_short
@@ -65,27 +65,31 @@ class _Table:
         if len(sampled) == 1 and len(sample) > 1 and min(sampled) > self._width:
             self._lengths |= sampled
 
-    def rows(self, records: Iterable[Record | Fault]) -> Iterator[Row | Fault]:
+    def rows(self, records: Iterable[RawRow | Fault]) -> Iterator[Row | Fault]:
         items = filterfalse(self._repeats_header, records)
         for item, following in pairwise(chain(items, [None])):
-            if isinstance(item, Record):
+            if isinstance(item, RawRow):
                 row = self._read(item)
-                yield row if isinstance(row, Fault) else self._check_margins(item, following is None) or row
+                yield (
+                    row
+                    if isinstance(row, Fault)
+                    else self._check_units_and_totals(item, following is None) or row
+                )
             elif item:
                 yield item
 
-    def _repeats_header(self, item: Record | Fault) -> bool:
+    def _repeats_header(self, item: RawRow | Fault) -> bool:
         """Files that were joined do."""
-        return self._width > 1 and isinstance(item, Record) and item.cells == self._header.cells
+        return self._width > 1 and isinstance(item, RawRow) and item.cells == self._header.cells
 
-    def _check_margins(self, record: Record, is_last: bool) -> Fault | None:
+    def _check_units_and_totals(self, record: RawRow, is_last: bool) -> Fault | None:
         if len(self._names) == 1 or not self._sample:
             return None
         if record is self._sample[0]:
             return check_first_row(record, self._sample[1:])
         return check_last_row(record) if is_last else None
 
-    def _read(self, record: Record) -> Row | Fault:
+    def _read(self, record: RawRow) -> Row | Fault:
         cells = record.cells
         if self._may_be_short:
             cells = cells + [""] * (self._width - len(cells))
@@ -98,12 +102,12 @@ class _Table:
                 return self._ragged(record, what, "Give the column a name or remove the value.")
         return Row(record.line, {name: cells[index] for index, name in self._names.items()})
 
-    def _ragged(self, record: Record, what: str, advice: str) -> Fault:
+    def _ragged(self, record: RawRow, what: str, advice: str) -> Fault:
         message = f"Line {record.line} {what} named on line {self._header.line}. {advice}"
         return Fault("ragged_row", message, record.line)
 
 
-def _name_columns(header: Record, sample: Sequence[Record]) -> dict[int, str]:
+def _name_columns(header: RawRow, sample: Sequence[RawRow]) -> dict[int, str]:
     """A column with no name gets one if it holds data, as pandas' index does, and is dropped if not."""
     used = {index for record in sample for index, cell in enumerate(record.cells) if cell.strip()}
     return {
@@ -113,7 +117,7 @@ def _name_columns(header: Record, sample: Sequence[Record]) -> dict[int, str]:
     }
 
 
-def check_first_row(record: Record, below: Sequence[Record]) -> Fault | None:
+def check_first_row(record: RawRow, below: Sequence[RawRow]) -> Fault | None:
     """Units are words, and stand only over columns of numbers."""
     filled = [index for index, cell in enumerate(record.cells) if cell.strip()]
     if any(map(_NUMBER.fullmatch, record.filled)) or not all(_holds_numbers(at, below) for at in filled):
@@ -121,18 +125,18 @@ def check_first_row(record: Record, below: Sequence[Record]) -> Fault | None:
     return _not_data(record, "units")
 
 
-def check_last_row(record: Record) -> Fault | None:
+def check_last_row(record: RawRow) -> Fault | None:
     label, *figures = record.filled
     if _TOTAL.fullmatch(label) and all(map(_NUMBER.fullmatch, figures)):
         return _not_data(record, "totals")
     return None
 
 
-def _holds_numbers(column: int, records: Sequence[Record]) -> bool:
+def _holds_numbers(column: int, records: Sequence[RawRow]) -> bool:
     cells = [cell for record in records for cell in record.cells[column : column + 1] if cell.strip()]
     return len(cells) >= _FEWEST_ROWS_TO_COMPARE and all(map(_NUMBER.fullmatch, cells))
 
 
-def _not_data(record: Record, what: str) -> Fault:
+def _not_data(record: RawRow, what: str) -> Fault:
     message = f"Line {record.line} looks like a row of {what}. Remove it or, if it is data, move it."
     return Fault("ambiguous_row", message, record.line)

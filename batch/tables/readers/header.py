@@ -18,7 +18,7 @@ _USUAL_NAME = re.compile(
 
 
 @dataclass(frozen=True)
-class Record:
+class RawRow:
     """The cells of one line of a table, before they have names."""
 
     line: int
@@ -35,7 +35,7 @@ class Record:
         return max((index for index, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
 
 
-def find_header(sample: Sequence[Record], wanted: Collection[str]) -> Record:
+def find_header(sample: Sequence[RawRow], wanted: Collection[str]) -> RawRow:
     """`sample` is the first records that are not blank, at least one."""
     if header := find_wanted_header(sample, wanted):
         return header
@@ -44,7 +44,7 @@ def find_header(sample: Sequence[Record], wanted: Collection[str]) -> Record:
     return _header_by_shape(sample)
 
 
-def find_wanted_header(sample: Sequence[Record], wanted: Collection[str]) -> Record | None:
+def find_wanted_header(sample: Sequence[RawRow], wanted: Collection[str]) -> RawRow | None:
     """The record that names the most wanted columns; of equals, the first that is as wide as the table."""
     width = mode(record.width for record in sample) if sample else 0
     candidates = [
@@ -55,7 +55,7 @@ def find_wanted_header(sample: Sequence[Record], wanted: Collection[str]) -> Rec
     return max(candidates, key=lambda it: (count_wanted(it, wanted), it.width >= width), default=None)
 
 
-def count_wanted(record: Record, wanted: Collection[str]) -> int:
+def count_wanted(record: RawRow, wanted: Collection[str]) -> int:
     return len(set(map(column_key, wanted)).intersection(map(column_key, record.cells)))
 
 
@@ -63,7 +63,7 @@ def could_be_name(cell: str) -> bool:
     return len(cell.split()) <= _MOST_WORDS_IN_A_NAME and not cell.endswith(_SENTENCE_ENDS)
 
 
-def _could_follow_title(record: Record, above: Sequence[Record]) -> bool:
+def _could_follow_title(record: RawRow, above: Sequence[RawRow]) -> bool:
     """Keeps a cell that happens to spell a column's name from turning the rows above it into a title."""
     if all(len(other.filled) < len(record.filled) for other in above):
         return True
@@ -75,7 +75,7 @@ def _could_follow_title(record: Record, above: Sequence[Record]) -> bool:
     return as_wide == 1 or all(len(other.filled) == 1 for other in above)
 
 
-def _header_by_shape(sample: Sequence[Record]) -> Record:
+def _header_by_shape(sample: Sequence[RawRow]) -> RawRow:
     width = mode(record.width for record in reversed(sample))
     first_full = next(index for index, record in enumerate(sample) if record.width >= width)
     # Narrower records that an empty row sets apart from the table are its title.
@@ -84,7 +84,7 @@ def _header_by_shape(sample: Sequence[Record]) -> Record:
     return next(headers, sample[0])
 
 
-def _header_of_one_column(sample: Sequence[Record]) -> Record:
+def _header_of_one_column(sample: Sequence[RawRow]) -> RawRow:
     """One column has no shape to go by. Its header must be a usual name, or a first prompt could be lost."""
     first, top = sample[0], sample[: _MOST_LINES_IN_A_TITLE + 1]
     usual = median(_words(record) for record in sample[1:] or sample)
@@ -103,11 +103,11 @@ def _header_of_one_column(sample: Sequence[Record]) -> Record:
     )
 
 
-def _is_heading(record: Record, usual_words: float) -> bool:
+def _is_heading(record: RawRow, usual_words: float) -> bool:
     cell = record.filled[0]
     stands_out = could_be_name(cell) and _words(record) <= max(1, usual_words / 2)
     return stands_out and bool(_USUAL_NAME.fullmatch(column_key(cell)))
 
 
-def _words(record: Record) -> int:
+def _words(record: RawRow) -> int:
     return len(record.filled[0].split())

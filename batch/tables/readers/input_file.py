@@ -26,7 +26,7 @@ _HEAD_BYTES = 4096
 _COPY_BYTES = 2**20
 
 
-class Allowance:
+class DecodeBudget:
     """Counts what one reading of a file decodes, and stops it at the limit.
 
     `stored` is the size of the file, or for a gzip stream the part of it that has been read so far.
@@ -67,7 +67,7 @@ def _too_large(limit: str) -> Unreadable:
     return Unreadable("file_too_large", f"The file expands past the limit of {limit}")
 
 
-class Source:
+class InputFile:
     """A named file that can be read from its start any number of times."""
 
     def __init__(self, open_file: Callable[[], BinaryIO], name: str) -> None:
@@ -82,17 +82,17 @@ class Source:
             return stream.read(_HEAD_BYTES)
 
     @contextmanager
-    def open(self) -> Iterator[tuple[BinaryIO, Allowance]]:
+    def open(self) -> Iterator[tuple[BinaryIO, DecodeBudget]]:
         """The reader must spend the allowance on whatever it decodes."""
         with self._open_file() as stream:
             if self._is_gzip:
-                allowance = Allowance(stored=0, times=MAX_INFLATION)
-                yield io.BufferedReader(_Gunzipped(stream, allowance)), allowance
+                budget = DecodeBudget(stored=0, times=MAX_INFLATION)
+                yield io.BufferedReader(_Gunzipped(stream, budget)), budget
             else:
-                yield stream, Allowance()
+                yield stream, DecodeBudget()
 
     @contextmanager
-    def open_seekable(self) -> Iterator[tuple[IO[bytes], Allowance]]:
+    def open_seekable(self) -> Iterator[tuple[IO[bytes], DecodeBudget]]:
         """Gives a local file, so that whatever a parser then raises is about the content."""
         with self.open() as (stream, unpacking), ExitStack() as stack:
             file: IO[bytes] = stream
@@ -103,7 +103,7 @@ class Source:
                     file.write(chunk)
             size = file.seek(0, io.SEEK_END)
             file.seek(0)
-            yield file, Allowance(stored=min(size, unpacking.stored))
+            yield file, DecodeBudget(stored=min(size, unpacking.stored))
 
     @cached_property
     def _stored_head(self) -> bytes:
@@ -116,8 +116,8 @@ class Source:
 
 
 class _Gunzipped(io.RawIOBase):
-    def __init__(self, stream: BinaryIO, allowance: Allowance) -> None:
-        self._packed = _Watched(stream, allowance)
+    def __init__(self, stream: BinaryIO, budget: DecodeBudget) -> None:
+        self._packed = _Watched(stream, budget)
         self._unpacked = gzip.GzipFile(fileobj=self._packed, mode="rb")
 
     def readable(self) -> bool:
@@ -135,9 +135,9 @@ class _Gunzipped(io.RawIOBase):
 class _Watched(io.RawIOBase):
     """Notes a stream's own failure, since a dropped connection can raise what a truncated file does."""
 
-    def __init__(self, stream: BinaryIO, allowance: Allowance) -> None:
+    def __init__(self, stream: BinaryIO, budget: DecodeBudget) -> None:
         self._stream = stream
-        self._allowance = allowance
+        self._budget = budget
         self.has_failed = False
 
     def read(self, size: int = -1) -> bytes:
@@ -146,5 +146,5 @@ class _Watched(io.RawIOBase):
         except Exception:
             self.has_failed = True
             raise
-        self._allowance.stored += len(data)
+        self._budget.stored += len(data)
         return data

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from batch.tables.jsonl import parse_object, too_deep
-from batch.tables.readers.input_file import Source
+from batch.tables.readers.input_file import InputFile
 from batch.tables.readers.text import byte_length, read_pieces
 from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, Unreadable, line_too_long
 
@@ -15,7 +15,7 @@ _SPACE = re.compile(r"[ \t\n]*")
 _scan = json.JSONDecoder(parse_int=str, strict=False).raw_decode
 
 
-def read_array(source: Source) -> Iterator[Row | Fault]:
+def read_array(source: InputFile) -> Iterator[Row | Fault]:
     cursor = _Cursor(source)
     cursor.expect("[", "an opening bracket")
     while cursor.peek() != "]":
@@ -26,7 +26,7 @@ def read_array(source: Source) -> Iterator[Row | Fault]:
     cursor.expect("", "the end of the file after the array")
 
 
-def read_objects(source: Source) -> Iterator[Row | Fault]:
+def read_objects(source: InputFile) -> Iterator[Row | Fault]:
     cursor = _Cursor(source)
     while cursor.peek():
         yield _read_item(cursor)
@@ -42,7 +42,7 @@ def _read_item(cursor: "_Cursor") -> Row | Fault:
 class _Cursor:
     """A window on the text that always reaches past the longest value allowed."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: InputFile) -> None:
         self._pieces = read_pieces(source)
         self._text = ""
         self._at = 0

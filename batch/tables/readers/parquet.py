@@ -13,7 +13,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import IO, Any
 
-from batch.tables.readers.input_file import Allowance, Source
+from batch.tables.readers.input_file import DecodeBudget, InputFile
 from batch.tables.rows import Row, Unreadable, refuse_duplicates
 
 MAX_MEMORY_BYTES = 2**30
@@ -27,9 +27,9 @@ _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.
 _ADVICE = "Write it with smaller pages and only the columns that are needed, or save it as JSONL."
 
 
-def read_parquet(source: Source) -> Iterator[Row]:
+def read_parquet(source: InputFile) -> Iterator[Row]:
     """A row's `line` is its number. Values keep their type where JSON has it, and are text otherwise."""
-    with source.open_seekable() as (file, allowance), closing(_decode(file, allowance)) as lists:
+    with source.open_seekable() as (file, budget), closing(_decode(file, budget)) as lists:
         names = next(lists)
         refuse_duplicates(names, None)
         for line, values in enumerate(lists, start=1):
@@ -43,9 +43,9 @@ def out_of_memory(memory: int) -> Unreadable:
     return Unreadable("file_too_large", message)
 
 
-def _decode(file: IO[bytes], allowance: Allowance) -> Generator[list[Any], None, None]:
+def _decode(file: IO[bytes], budget: DecodeBudget) -> Generator[list[Any], None, None]:
     """Gives the names of the columns, and then the values of each row."""
-    memory = min(MAX_MEMORY_BYTES, allowance.most_bytes)
+    memory = min(MAX_MEMORY_BYTES, budget.most_bytes)
     with subprocess.Popen(
         [*_DECODER, str(memory), str(MAX_SECONDS_PER_MIB)],
         bufsize=PIPE_BYTES,
@@ -59,8 +59,8 @@ def _decode(file: IO[bytes], allowance: Allowance) -> Generator[list[Any], None,
             for line in child.stdout or ():
                 if not line.endswith(b"\n"):
                     break  # the child died while it was writing
-                allowance.count_row()
-                allowance.spend(len(line), items=1)
+                budget.count_row()
+                budget.spend(len(line), items=1)
                 if isinstance(item := json.loads(line), dict):
                     raise Unreadable(item["code"], item["message"], item["line"])
                 yield item

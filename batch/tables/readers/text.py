@@ -5,10 +5,10 @@ import io
 import re
 from collections.abc import Iterator
 
-from batch.tables.readers.input_file import Source
+from batch.tables.readers.input_file import InputFile
 from batch.tables.rows import MAX_LINE_BYTES, Fault, Unreadable, line_too_long
 
-Line = tuple[int, str]
+NumberedLine = tuple[int, str]
 
 _PIECE_CHARACTERS = 64 * 1024
 _SAVE_AS_UTF8 = "Save the file as UTF-8."
@@ -32,7 +32,7 @@ _NOT_WESTERN = re.compile(
 )
 
 
-def read_lines(source: Source) -> Iterator[Line | Fault]:
+def read_lines(source: InputFile) -> Iterator[NumberedLine | Fault]:
     """Gives every line, blank ones too, each ending in a line feed."""
     parts: list[str] = []
     size = 0
@@ -46,10 +46,10 @@ def read_lines(source: Source) -> Iterator[Line | Fault]:
             parts, size = [], 0
 
 
-def read_pieces(source: Source) -> Iterator[Line]:
+def read_pieces(source: InputFile) -> Iterator[NumberedLine]:
     """Like `read_lines`, but gives a long line in several pieces and sets it no limit."""
     line, piece = 1, "\n"
-    encoding = _EncodingWitness()
+    encoding = _EncodingCheck()
     for raw in _read_raw_pieces(source):
         if "\0" in raw:
             message = f"Line {line} holds a NUL byte: the file is not text, or mixes encodings."
@@ -69,14 +69,14 @@ def byte_length(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
-def _read_raw_pieces(source: Source) -> Iterator[str]:
+def _read_raw_pieces(source: InputFile) -> Iterator[str]:
     """Bytes that are not UTF-8 come through as surrogates, for `_EncodingWitness` to judge."""
     wide = _wide_encoding(source.head)
     errors = "strict" if wide else "surrogateescape"
-    with source.open() as (stream, allowance), io.TextIOWrapper(stream, wide or "utf-8", errors) as text:
+    with source.open() as (stream, budget), io.TextIOWrapper(stream, wide or "utf-8", errors) as text:
         try:
             while piece := text.readline(_PIECE_CHARACTERS):
-                allowance.spend(byte_length(piece), items=1)
+                budget.spend(byte_length(piece), items=1)
                 yield piece
         except UnicodeDecodeError as error:
             message = f"The file starts as {error.encoding.upper()} but is cut short or changes encoding."
@@ -94,7 +94,7 @@ def _wide_encoding(head: bytes) -> str | None:
     return None
 
 
-class _EncodingWitness:
+class _EncodingCheck:
     """The first line that is not ASCII decides between UTF-8 and Windows-1252; the others must agree."""
 
     def __init__(self) -> None:

@@ -14,8 +14,8 @@ from zipfile import BadZipFile, ZipFile
 from openpyxl.utils.cell import column_index_from_string, get_column_letter
 
 from batch.tables.readers.grid import filled_records, read_table, take_start
-from batch.tables.readers.header import Record, find_wanted_header
-from batch.tables.readers.input_file import Source
+from batch.tables.readers.header import RawRow, find_wanted_header
+from batch.tables.readers.input_file import InputFile
 from batch.tables.readers.text import byte_length
 from batch.tables.readers.xlsx_archive import (
     MAX_LIST_BYTES,
@@ -44,12 +44,12 @@ _DAMAGE = (
 )
 
 
-def read_xlsx(source: Source, wanted: Collection[str]) -> Iterator[Row | Fault]:
-    with source.open_seekable() as (file, allowance), TemporaryFile() as texts, TemporaryFile() as offsets:
+def read_xlsx(source: InputFile, wanted: Collection[str]) -> Iterator[Row | Fault]:
+    with source.open_seekable() as (file, budget), TemporaryFile() as texts, TemporaryFile() as offsets:
         try:
             with ZipFile(cast(IO[bytes], _ShortReads(file))) as archive:
                 _refuse_other_archives(archive)
-                book = Workbook(archive, SharedStrings(texts, offsets), allowance)
+                book = Workbook(archive, SharedStrings(texts, offsets), budget)
                 if sheet := _sheet_with_data(book, wanted):
                     yield from read_table(_read_records(book, sheet), wanted, may_be_short=True)
         except _DAMAGE as error:
@@ -122,7 +122,7 @@ def _may_continue(outline: _Outline, widths: set[int]) -> bool:
     return not outline.widths or not outline.widths.isdisjoint(widths)
 
 
-def _read_records(book: Workbook, sheet: str) -> Iterator[Record | Fault]:
+def _read_records(book: Workbook, sheet: str) -> Iterator[RawRow | Fault]:
     line = last_filled = width = 0
     for row in book.elements(sheet, "row"):
         line = int(row.get("r", line + 1))
@@ -132,10 +132,10 @@ def _read_records(book: Workbook, sheet: str) -> Iterator[Record | Fault]:
             continue
         # A sheet stores no blank cells, but each row is filled out to the table's width.
         width = max(width, len(cells))
-        book.allowance.spend(_BLANK_CELL_BYTES * width if cells else 0)
+        book.budget.spend(_BLANK_CELL_BYTES * width if cells else 0)
         if "".join(cells).strip():
-            book.allowance.count_row()
-            yield Record(line, cells, follows_gap=line > last_filled + 1)
+            book.budget.count_row()
+            yield RawRow(line, cells, follows_gap=line > last_filled + 1)
             last_filled = line
 
 
@@ -151,7 +151,7 @@ def _read_cells(book: Workbook, row: Element, line: int) -> list[str] | Fault:
             cells += [""] * (column - len(cells))
             cells[column - 1] = text
             size += (length := byte_length(text))
-            book.allowance.spend(length)  # any number of cells can point to one shared string
+            book.budget.spend(length)  # any number of cells can point to one shared string
         if size > MAX_LINE_BYTES:
             return line_too_long(line)
     return cells

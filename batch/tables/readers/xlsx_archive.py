@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
-from batch.tables.readers.input_file import MAX_INFLATION, Allowance
+from batch.tables.readers.input_file import MAX_INFLATION, DecodeBudget
 from batch.tables.readers.xlsx_numbers import STANDARD_FORMATS
 from batch.tables.rows import MAX_DEPTH, MAX_LINE_BYTES, Unreadable
 
@@ -31,10 +31,10 @@ _MOST_NAME_CHARACTERS = 100_000
 
 
 class Workbook:
-    def __init__(self, archive: ZipFile, strings: "SharedStrings", allowance: Allowance) -> None:
+    def __init__(self, archive: ZipFile, strings: "SharedStrings", budget: DecodeBudget) -> None:
         self._archive = archive
         self.strings = strings
-        self.allowance = allowance
+        self.budget = budget
         main = self._links("")["officeDocument"]
         links = self._links(main)
         self.sheets = {
@@ -55,9 +55,9 @@ class Workbook:
         if entry.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
             raise ValueError("a part is compressed with something other than deflate")
         # zipfile unpacks no more than an entry states, so most bombs are refused before they are read.
-        Allowance(entry.compress_size, MAX_INFLATION).spend(entry.file_size)
+        DecodeBudget(entry.compress_size, MAX_INFLATION).spend(entry.file_size)
         with self._archive.open(entry) as xml:
-            yield from read_elements(xml, name, within, self.allowance)
+            yield from read_elements(xml, name, within, self.budget)
 
     def _list(self, part: str, name: str, within: str | None = None) -> Iterator[dict[str, str]]:
         """The attributes of each such element, for a caller that keeps them."""
@@ -136,7 +136,7 @@ def _link_id(sheet: dict[str, str]) -> str:
     return {key.rpartition(":")[2]: value for key, value in sheet.items() if "xmlns" not in key}["id"]
 
 
-def read_elements(xml: IO[bytes], name: str, within: str | None, allowance: Allowance) -> Iterator[Element]:
+def read_elements(xml: IO[bytes], name: str, within: str | None, budget: DecodeBudget) -> Iterator[Element]:
     """Gives each element called `name` once it is whole. With `within`, only the children of that element.
 
     Raises ValueError or ExpatError for XML that no spreadsheet program writes.
@@ -154,7 +154,7 @@ def read_elements(xml: IO[bytes], name: str, within: str | None, allowance: Allo
         started, released = collector.started, collector.released
         parser.Parse(chunk)
         elements = collector.started - started
-        allowance.spend(len(chunk), elements)
+        budget.spend(len(chunk), elements)
         size = max(len(chunk), ELEMENT_BYTES * elements)
         held = held + size if collector.released == released else 0
         if held > 2 * MAX_LINE_BYTES:

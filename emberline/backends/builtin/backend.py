@@ -14,7 +14,7 @@ from emberline import logs
 from emberline.backends import Backend
 from emberline.backends.admission import WaitingLine
 from emberline.backends.builtin.embedding import Embedder
-from emberline.backends.builtin.engine_client import Gate
+from emberline.backends.builtin.engine_client import EngineClient
 from emberline.backends.builtin.generation import Generator
 from emberline.engine.loop import Engine
 from emberline.engine.runner import LoadedModel, OutOfMemory
@@ -51,35 +51,35 @@ class BuiltinBackend(Backend):
         self._load = load
         self._thread = threading.Thread(target=self._own_the_model, name=logs.ENGINE_THREAD, daemon=True)
         self._starting = threading.Lock()
-        self._answerer: Future[Generator | Embedder] = Future()
+        self._preparer: Future[Generator | Embedder] = Future()
         self._line = WaitingLine(settings.max_running + settings.max_waiting)
         self._engine: Engine | None = None
-        self._gate: Gate  # once it is ready
+        self._client: EngineClient  # once it is ready
 
     @property
     def load(self) -> Load | None:
-        return self._gate.load if self.is_ready else None
+        return self._client.load if self.is_ready else None
 
     @property
     def is_ready(self) -> bool:
-        return self._answerer.done() and not self._answerer.exception()
+        return self._preparer.done() and not self._preparer.exception()
 
     def start(self) -> None:
         with self._starting:
             if self._thread.ident is None:
-                self._answerer.set_running_or_notify_cancel()  # so that no waiter who gives up can cancel it
+                self._preparer.set_running_or_notify_cancel()  # so that no waiter who gives up can cancel it
                 self._thread.start()
 
     async def wait_until_ready(self) -> None:
         if not self.is_ready:
             self.start()
-            await asyncio.wrap_future(self._answerer)
+            await asyncio.wrap_future(self._preparer)
 
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
         with self._line.arriving(priority):
             await self.wait_until_ready()
-            self._gate.check_size(request)
-            reply = await self._answerer.result().prepare(request, priority)
+            self._client.check_size(request)
+            reply = await self._preparer.result().prepare(request, priority)
             return self._line.seat(
                 request, priority, reply
             )  # no other call runs after the last check of room
@@ -96,11 +96,11 @@ class BuiltinBackend(Backend):
             limits = replace(model.limits, batch_share=self._settings.batch_share)
             engine = self._engine = Engine(model.runner, limits)
             engine.probe()
-            gate = self._gate = Gate(engine, model, self._line)
-            self._answerer.set_result(
-                Embedder(gate, model, model.embedding)
+            client = self._client = EngineClient(engine, model, self._line)
+            self._preparer.set_result(
+                Embedder(client, model, model.embedding)
                 if model.embedding
-                else Generator(gate, model, self._settings)
+                else Generator(client, model, self._settings)
             )
             engine.run()
         except BaseException as error:
@@ -113,7 +113,7 @@ class BuiltinBackend(Backend):
             reason = _why_not_loaded(error, self._settings.model)
             log.critical("%s", reason or "The model cannot be loaded.", exc_info=None if reason else error)
             if self._raise_load_errors:
-                self._answerer.set_exception(SetupError(reason or f"The model cannot be loaded: {error!r}"))
+                self._preparer.set_exception(SetupError(reason or f"The model cannot be loaded: {error!r}"))
                 return
         os._exit(1)  # Lambda reads no health route: only a process that ends is replaced
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from emberline.backends.builtin.engine_client import Gate
+from emberline.backends.builtin.engine_client import EngineClient
 from emberline.engine.runner import Embedding, LoadedModel
 from emberline.engine.sequence import Sampling, Sequence
 from emberline.protocol.base import BackendRequest, Chunks, Json, Priority, Prompt, Reply, invalid
@@ -13,8 +13,8 @@ from emberline.text.vocabulary import Vocabulary
 
 
 class Embedder:
-    def __init__(self, gate: Gate, model: LoadedModel, embedding: Embedding) -> None:
-        self._gate = gate
+    def __init__(self, engine: EngineClient, model: LoadedModel, embedding: Embedding) -> None:
+        self._engine = engine
         self._embedding = embedding
         self._vocabulary = Vocabulary(model.tokenizer)
 
@@ -26,10 +26,10 @@ class Embedder:
             raise invalid("dimensions", f"this model has {self._embedding.size}")
         inputs = await asyncio.to_thread(lambda: list(map(self._encode, request.input)))
         for tokens in inputs:
-            self._gate.check_prompt(tokens, "input", needs_reply=False)
-        self._gate.check_room(priority)
+            self._engine.check_prompt(tokens, "input", needs_reply=False)
+        self._engine.check_room(priority)
         sequences = [Sequence(tokens, Sampling(max_tokens=1), priority=priority) for tokens in inputs]
-        return _Vectors(request, self._gate, sequences, self._embedding)
+        return _Vectors(request, self._engine, sequences, self._embedding)
 
     def _encode(self, prompt: Prompt) -> list[int]:
         return self._vocabulary.encode(self._embedding.prefix + prompt) if isinstance(prompt, str) else prompt
@@ -37,10 +37,10 @@ class Embedder:
 
 class _Vectors(Reply):
     def __init__(
-        self, request: EmbeddingRequest, gate: Gate, sequences: list[Sequence], embedding: Embedding
+        self, request: EmbeddingRequest, engine: EngineClient, sequences: list[Sequence], embedding: Embedding
     ) -> None:
         self._request = request
-        self._gate = gate
+        self._engine = engine
         self._sequences = sequences
         self._is_normalized = embedding.is_normalized
 
@@ -48,7 +48,7 @@ class _Vectors(Reply):
         yield await self.whole()
 
     async def whole(self) -> Json:
-        with self._gate.running(self._sequences) as run:
+        with self._engine.running(self._sequences) as run:
             while run.unfinished:
                 run.end((await run.next()).sequence)
         vectors = [self._shorten(sequence.embedding) for sequence in self._sequences]

@@ -16,7 +16,7 @@ from emberline.protocol.errors import ApiError
 MAX_UNREAD_TOKENS = 2048
 
 
-class Run:
+class TokenStream:
     """The sequences of one request, while the engine works on them.
 
     When the reader falls far behind, each sequence leaves the engine as if preempted, and comes back once
@@ -81,14 +81,14 @@ class Run:
             self._loop.call_soon_threadsafe(self._tokens.put_nowait, (token, leaves))
 
 
-class Gate:
+class EngineClient:
     """Admits to the engine what fits its context, its vocabulary and its waiting line."""
 
     def __init__(self, engine: Engine, model: LoadedModel, line: WaitingLine) -> None:
         self._engine = engine
         self._model = model
         self._line = line
-        self._runs: set[Run] = set()
+        self._runs: set[TokenStream] = set()
 
     @property
     def load(self) -> metrics.Load:
@@ -124,8 +124,8 @@ class Gate:
             )
 
     @contextmanager
-    def running(self, sequences: list[Sequence]) -> Iterator[Run]:
-        self._runs.add(run := Run(self._engine, sequences))
+    def running(self, sequences: list[Sequence]) -> Iterator[TokenStream]:
+        self._runs.add(run := TokenStream(self._engine, sequences))
         try:
             yield run
         finally:

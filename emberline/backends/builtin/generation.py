@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from emberline.backends.builtin.engine_client import Gate
-from emberline.backends.builtin.prompts import Prompt, Prompter
+from emberline.backends.builtin.engine_client import EngineClient
+from emberline.backends.builtin.prompts import PreparedPrompt, PromptBuilder
 from emberline.engine.loop import Token
 from emberline.engine.runner import LoadedModel
 from emberline.engine.sequence import Draw, Sampling, Sequence
@@ -32,34 +32,36 @@ _LOWEST_LOGPROB = -9999.0
 
 
 class Generator:
-    def __init__(self, gate: Gate, model: LoadedModel, settings: Settings) -> None:
-        self._gate = gate
+    def __init__(self, engine: EngineClient, model: LoadedModel, settings: Settings) -> None:
+        self._engine = engine
         self._model = model
-        self._prompter = Prompter(model, settings)
+        self._prompt_builder = PromptBuilder(model, settings)
 
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
-        self._gate.check_room(priority)
+        self._engine.check_room(priority)
         if isinstance(request, ChatRequest):
-            prompts = await self._prompter.for_chat(request, priority)
+            prompts = await self._prompt_builder.for_chat(request, priority)
             events = self._start(request, prompts, "messages", priority)
-            return ChatReply(request, events, self._prompter.role(request))
+            return ChatReply(request, events, self._prompt_builder.role(request))
         if isinstance(request, CompletionRequest):
-            prompts = await self._prompter.for_completion(request, priority)
+            prompts = await self._prompt_builder.for_completion(request, priority)
             return CompletionReply(request, self._start(request, prompts, "prompt", priority))
         message = f"This model generates text, and cannot serve {request.path}."
         raise InvalidRequest(message, param="model", code="unsupported_route")
 
     def _start(
-        self, request: GenerationRequest, prompts: list[Prompt], param: str, priority: Priority
+        self, request: GenerationRequest, prompts: list[PreparedPrompt], param: str, priority: Priority
     ) -> Events:
-        self._gate.check_room(priority)  # again: a burst of calls all passed the first check together
-        self._gate.check_id(max(request.logit_bias, default=0), "logit_bias")
+        self._engine.check_room(priority)  # again: a burst of calls all passed the first check together
+        self._engine.check_id(max(request.logit_bias, default=0), "logit_bias")
         for prompt in prompts:
-            self._gate.check_prompt(prompt.tokens, param, needs_reply=request.token_limit != 0)
+            self._engine.check_prompt(prompt.tokens, param, needs_reply=request.token_limit != 0)
         events = self._events(request, prompts, priority)
         return _best(events, request.n, request.samples) if request.samples > request.n else events
 
-    async def _events(self, request: GenerationRequest, prompts: list[Prompt], priority: Priority) -> Events:
+    async def _events(
+        self, request: GenerationRequest, prompts: list[PreparedPrompt], priority: Priority
+    ) -> Events:
         choices: dict[Sequence, Choice] = {}
         firsts = []
         for prompt in prompts:
@@ -67,9 +69,9 @@ class Generator:
             firsts.append(sequences[0])
             for sequence in sequences:
                 choices[sequence] = Choice(
-                    len(choices), request, prompt, sequences[0], self._prompter.vocabulary
+                    len(choices), request, prompt, sequences[0], self._prompt_builder.vocabulary
                 )
-        with self._gate.running(list(choices)) as run:
+        with self._engine.running(list(choices)) as run:
             while run.unfinished:
                 token = await run.next()
                 for delta in choices[token.sequence].deltas(token):
@@ -83,7 +85,9 @@ class Generator:
             reasoning_tokens=sum(choice.text.reasoning_tokens for choice in choices.values()),
         )
 
-    def _sequences(self, request: GenerationRequest, prompt: Prompt, priority: Priority) -> list[Sequence]:
+    def _sequences(
+        self, request: GenerationRequest, prompt: PreparedPrompt, priority: Priority
+    ) -> list[Sequence]:
         sampling = self._sampling(request, self._model.context_length - len(prompt.tokens))
         sequences = [Sequence(prompt.tokens, sampling, choice, priority) for choice in range(request.samples)]
         for sequence in sequences:
@@ -128,7 +132,12 @@ class Choice:
     """`first` is the first sequence of the same prompt, which holds the prompt's scores."""
 
     def __init__(
-        self, index: int, request: GenerationRequest, prompt: Prompt, first: Sequence, vocabulary: Vocabulary
+        self,
+        index: int,
+        request: GenerationRequest,
+        prompt: PreparedPrompt,
+        first: Sequence,
+        vocabulary: Vocabulary,
     ) -> None:
         self._index = index
         self._request = request
@@ -136,7 +145,7 @@ class Choice:
         self._first = first
         self._vocabulary = vocabulary
         decode = partial(vocabulary.decode, shown=prompt.markers)
-        self.text = ChoiceText(index, decode, prompt.tokens, prompt.stops, prompt.markup)
+        self.text = ChoiceText(index, decode, prompt.tokens, prompt.stops, prompt.reply_format)
         self.tokens = 0
 
     def deltas(self, token: Token) -> Iterator[Delta]:

@@ -11,7 +11,7 @@ from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.settings import Settings
 from emberline.text.chat_template import ChatFormat, refusals, role_of
-from emberline.text.reply_parser import Markup
+from emberline.text.reply_parser import ReplyFormat
 from emberline.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -19,17 +19,17 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Prompt:
+class PreparedPrompt:
     tokens: list[int]
     stops: list[str]
     echo: str | None = None  # text that each choice starts with; None: the tokens', or nothing
     images: Mapping[str, Any] | None = None
     guide: "Guide | StrictCalls | None" = None
-    markup: Markup = field(default_factory=Markup)
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     markers: set[int] = field(default_factory=set)
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(self, model: LoadedModel, settings: Settings) -> None:
         from emberline.text.grammar import Guides  # only a model's users pay for llguidance
 
@@ -42,24 +42,26 @@ class Prompter:
     def role(self, request: ChatRequest) -> str:
         return role_of(request.messages[-1]) if request.continues else self._role
 
-    async def for_chat(self, request: ChatRequest, priority: Priority) -> list[Prompt]:
+    async def for_chat(self, request: ChatRequest, priority: Priority) -> list[PreparedPrompt]:
         prompt = await asyncio.to_thread(self._chat_prompt, request)
-        thought_end = self.vocabulary.added.get(prompt.markup.thinking_until or "")
+        thought_end = self.vocabulary.added.get(prompt.reply_format.thinking_until or "")
         prompt.guide = await self._guides.for_chat(request, priority, after=thought_end)
         return [prompt]
 
-    async def for_completion(self, request: CompletionRequest, priority: Priority) -> list[Prompt]:
+    async def for_completion(self, request: CompletionRequest, priority: Priority) -> list[PreparedPrompt]:
         guide = await self._guides.for_reply(request, priority) if request.structure else None
         return await asyncio.to_thread(self._completion_prompts, request, guide)
 
-    def _chat_prompt(self, request: ChatRequest) -> Prompt:
+    def _chat_prompt(self, request: ChatRequest) -> PreparedPrompt:
         tokens, images = self._encode(request)
-        markup, last = self._format.markup(request, tokens), request.messages[-1]
+        reply_format, last = self._format.reply_format(request, tokens), request.messages[-1]
         stops = [] if request.is_guided else [*request.stop, *self._format.stops]
         echo = last.text if request.echo and role_of(last) == self.role(request) else ""
-        return Prompt(tokens, stops, echo, images, markup=markup, markers=self._format.markers(markup))
+        return PreparedPrompt(
+            tokens, stops, echo, images, reply_format=reply_format, markers=self._format.markers(reply_format)
+        )
 
-    def _completion_prompts(self, request: CompletionRequest, guide: "Guide | None") -> list[Prompt]:
+    def _completion_prompts(self, request: CompletionRequest, guide: "Guide | None") -> list[PreparedPrompt]:
         prompts = []
         for prompt in request.prompt:
             if not isinstance(prompt, str):
@@ -68,7 +70,7 @@ class Prompter:
                 tokens, text = self.vocabulary.encode_gap(prompt, request.suffix), prompt
             else:
                 tokens, text = self.vocabulary.encode_prompt(prompt), prompt
-            prompts.append(Prompt(tokens, request.stop, text if request.echo else "", guide=guide))
+            prompts.append(PreparedPrompt(tokens, request.stop, text if request.echo else "", guide=guide))
         return prompts
 
     def _encode(self, request: ChatRequest) -> tuple[list[int], Mapping[str, Any] | None]:

@@ -11,7 +11,7 @@ from emberline.model import cpu
 from emberline.model.cpu import as_array, kernels
 from emberline.model.spec.kv_cache import KvShape
 from emberline.model.torch.kv_pool import PlainPool
-from emberline.model.torch.step import Attend, Pool, Rules, Step
+from emberline.model.torch.step import Attend, AttentionConfig, Pool, Step
 from emberline.settings import Settings
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class NativePool:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        rules: Rules,
+        rules: AttentionConfig,
     ) -> torch.Tensor:
         output = torch.empty(query.shape)
         how = (layer, rules.scale, rules.window or 0, rules.softcap or 0)

@@ -38,7 +38,7 @@ _SAMPLING = (
 )
 
 
-class Declined(Exception):
+class NotLean(Exception):
     pass
 
 
@@ -92,14 +92,14 @@ class LeanConfig(BaseModel, extra="forbid", frozen=True):
     @classmethod
     def read(cls, folder: Path) -> Self:
         if (folder / "modules.json").exists() or not (folder / "tokenizer.json").exists():
-            raise Declined("it is an embedding model, or has no tokenizer.json")
+            raise NotLean("it is an embedding model, or has no tokenizer.json")
         try:
             return cls.model_validate_json((folder / "config.json").read_bytes())
         except ValidationError as error:
             by_type = [each for each in error.errors() if each["loc"] == ("model_type",)]
-            raise Declined(": ".join(explain(by_type or error.errors()))) from None
+            raise NotLean(": ".join(explain(by_type or error.errors()))) from None
         except OSError:
-            raise Declined("it has no config.json") from None
+            raise NotLean("it has no config.json") from None
 
     @model_validator(mode="before")
     @classmethod

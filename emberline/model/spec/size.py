@@ -19,7 +19,7 @@ _CONFIG = "config.json"
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ModelSize:
     file_bytes: list[int]
     bytes_per_number: int | None  # None for quantized weights, which are loaded as they are stored
     version: str  # changes when any of the files does
@@ -57,7 +57,7 @@ class _File(NamedTuple):
     stamp: str
 
 
-def weigh(settings: Settings) -> Footprint:
+def measure_model(settings: Settings) -> ModelSize:
     model = settings.model
     read = _in_s3 if model.startswith("s3://") else _in_folder if settings.model_is_folder else _on_hub
     try:
@@ -72,7 +72,7 @@ def weigh(settings: Settings) -> Footprint:
     width = 2 if "16" in str(stated.get("dtype") or stated.get("torch_dtype")) else 4
     version = hashlib.sha256(ascii(sorted(files)).encode()).hexdigest()[:16]
     names = {file.name for file in files}
-    return Footprint(sizes, None if stated.get("quantization_config") else width, version, config, names)
+    return ModelSize(sizes, None if stated.get("quantization_config") else width, version, config, names)
 
 
 def _sizes(files: list[_File], pattern: str) -> list[int]:

@@ -5,7 +5,7 @@ from torch.nn.functional import embedding, linear, rms_norm, silu
 
 from emberline.model.spec.config import LeanConfig
 from emberline.model.torch.hardware import to_device
-from emberline.model.torch.step import Attend, Pool, Rules, Step
+from emberline.model.torch.step import Attend, AttentionConfig, Pool, Step
 from emberline.model.torch.weights import Layer, Weights
 
 
@@ -14,7 +14,9 @@ class LeanDecoder:
         self._config, self._weights, self._pool = config, weights, pool
         self._device = weights.embedding.device
         self._frequencies = config.rope_parameters.frequencies(config.head_size).to(self._device)
-        self._rules = [Rules(config.head_size**-0.5, config.window(at)) for at in range(len(weights.layers))]
+        self._rules = [
+            AttentionConfig(config.head_size**-0.5, config.window(at)) for at in range(len(weights.layers))
+        ]
 
     def __call__(self, step: Step) -> torch.Tensor:
         tokens, positions = to_device([step.tokens, step.positions], self._device)

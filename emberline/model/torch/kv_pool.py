@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from emberline.engine.scheduler import Limits
 from emberline.engine.sequence import Chunk
 from emberline.model.spec.kv_cache import KvShape
-from emberline.model.torch.step import Attend, Rules, Step
+from emberline.model.torch.step import Attend, AttentionConfig, Step
 
 _MOST_GATHERED = 4096  # keys that a group copies out of the pool: bounds memory, and stays in a CPU's cache
 _MOST_PADDING = 0.25
@@ -34,7 +34,7 @@ class PlainPool:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        rules: Rules,
+        rules: AttentionConfig,
     ) -> torch.Tensor:
         keys, values = self._pool[layer]
         keys.index_copy_(0, layout.slots, key)

@@ -21,7 +21,7 @@ _SAMPLER_COPIES = 12  # of its rows in float32, when it sorts them
 
 
 @dataclass(frozen=True)
-class Widths:
+class LayerSizes:
     """The sizes that decide how much memory a step works in."""
 
     hidden: int
@@ -43,9 +43,9 @@ def check_weights_fit(needed: int, settings: Settings, device: torch.device) -> 
         )
 
 
-def fit_pool(
+def size_kv_pool(
     shape: KvShape,
-    widths: Widths,
+    widths: LayerSizes,
     native_context: int,
     settings: Settings,
     device: torch.device,

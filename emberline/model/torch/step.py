@@ -48,7 +48,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Rules:
+class AttentionConfig:
     """How one layer attends, beyond being causal."""
 
     scale: float
@@ -58,7 +58,7 @@ class Rules:
 
 class Attend(Protocol):
     def __call__(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rules: Rules
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rules: AttentionConfig
     ) -> torch.Tensor:
         """All are `[rows, heads, head size]`, and so is the result.
 

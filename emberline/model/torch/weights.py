@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from safetensors import safe_open
 
-from emberline.model.spec.config import Declined, LeanConfig
+from emberline.model.spec.config import LeanConfig, NotLean
 
 _EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 _NEIGHBOURS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # each set has one input
@@ -60,9 +60,9 @@ class Checkpoint:
         shapes = {name: tuple(each.get_shape()) for name, each in self._slices.items()}
         expected = expected_shapes(config, has_head=_HEAD in shapes or not config.tie_word_embeddings)
         if odd := shapes.items() ^ expected.items():
-            raise Declined(f"its tensor {min(odd)[0]} is not as expected")
+            raise NotLean(f"its tensor {min(odd)[0]} is not as expected")
         if not {each.get_dtype() for each in self._slices.values()} <= STORED_DTYPES.keys():
-            raise Declined("it is quantised")
+            raise NotLean("it is quantised")
 
     def bytes_in(self, dtype: torch.dtype | None) -> int:
         """None: as they are stored."""
@@ -116,7 +116,7 @@ def _paths(folder: Path) -> list[Path]:
     if whole.exists():
         return [whole]
     if not index.exists():
-        raise Declined("it has no safetensors")
+        raise NotLean("it has no safetensors")
     return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 

@@ -7,7 +7,7 @@ from transformers import AttentionInterface
 
 from emberline.model.cpu.runner import NativePool, use_native_products
 from emberline.model.torch.hardware import to_device
-from emberline.model.torch.step import Attend, Pool, Rules, Step
+from emberline.model.torch.step import Attend, AttentionConfig, Pool, Step
 
 # Types in which tokens meet only inside the attention hook, under no rule but causality and a window.
 # Anything else (recurrent or convolution layers, rules kept in the mask, sinks) would give wrong
@@ -86,7 +86,9 @@ def _hook(
 ) -> tuple[torch.Tensor, None]:
     """Takes `[1, heads, rows, head size]` and gives `[1, rows, heads, head size]`."""
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    return attend(module.layer_idx, query, key, value, Rules(scaling, sliding_window, softcap))[None], None
+    return attend(module.layer_idx, query, key, value, AttentionConfig(scaling, sliding_window, softcap))[
+        None
+    ], None
 
 
 AttentionInterface.register(_ATTENTION, _hook)

@@ -40,7 +40,7 @@ def load_pretrained(source: str | Path, settings: Settings, device: torch.device
         return load_embedder(source, config, modules, tokenizer, settings, device, dtype)
     sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     model = _read_weights(source, config, sees, settings, device, dtype)
-    limits, context_length = memory_budget.fit_pool(
+    limits, context_length = memory_budget.size_kv_pool(
         kv_cache.kv_shape(config),
         _widths(config),
         kv_cache.context_length(config),
@@ -76,10 +76,10 @@ def _read_weights(
     return checkpoint.read_model(kind, source, config, device_map=device_map, **options)
 
 
-def _widths(config: Any) -> memory_budget.Widths:
+def _widths(config: Any) -> memory_budget.LayerSizes:
     text = config.get_text_config(decoder=True)
     hidden, inner = getattr(text, "hidden_size", 4096), getattr(text, "intermediate_size", None)
-    return memory_budget.Widths(hidden, inner if isinstance(inner, int) else 4 * hidden, text.vocab_size)
+    return memory_budget.LayerSizes(hidden, inner if isinstance(inner, int) else 4 * hidden, text.vocab_size)
 
 
 def _choose_runner(model: Any, sees: bool, limits: Limits, context_length: int, settings: Settings) -> Runner:
@@ -93,6 +93,6 @@ def _network(model: Any, limits: Limits, context_length: int, settings: Settings
     kv_shape, hooked = kv_cache.kv_shape(model.config), partial(HookedNetwork, model)
     if gpu.serves(settings, model.device):
         return gpu.checked_network(
-            hooked, hooked, gpu.Site(kv_shape, limits, context_length, model.device, model.dtype)
+            hooked, hooked, gpu.Placement(kv_shape, limits, context_length, model.device, model.dtype)
         )
     return hooked(new_pool(kv_shape, limits, settings, model.device, model.dtype))

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import StreamingResponse
 
 from batch.api.batches import Batches
-from batch.storage import Depot, ids
+from batch.storage import Storage, ids
 from emberline import logs
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.files import Page
@@ -15,8 +15,8 @@ Key = Annotated[str | None, Header(alias="Idempotency-Key")]
 Retries = Annotated[int | None, Header(alias="x-stainless-retry-count")]
 
 
-def batch_routes(depot: Depot) -> APIRouter:
-    router, batches = APIRouter(prefix="/v1/batches"), Batches(depot)
+def batch_routes(storage: Storage) -> APIRouter:
+    router, batches = APIRouter(prefix="/v1/batches"), Batches(storage)
 
     @router.post("")
     def create_batch(body: BatchCreate, key: Key = None, retries: Retries = None) -> Batch:

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Form, Query, Response, UploadFile
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from batch.api.uploads import Uploads
-from batch.storage import Depot, ids
+from batch.storage import Storage, ids
 from batch.storage.files import Files, content_key
 from batch.storage.store import attachment, chunks_of, read_chunks
 from emberline.protocol.files import (
@@ -26,8 +26,8 @@ from handler.http.errors import upload_failed
 _REDIRECT_ABOVE_BYTES = 4 * 2**20  # in base64, anything larger nears the 6 MB of a Lambda reply
 
 
-def file_routes(depot: Depot) -> APIRouter:
-    router, files = APIRouter(prefix="/v1/files"), Files(depot)
+def file_routes(storage: Storage) -> APIRouter:
+    router, files = APIRouter(prefix="/v1/files"), Files(storage)
 
     @router.post("")
     def create_file(
@@ -66,16 +66,16 @@ def file_routes(depot: Depot) -> APIRouter:
     def download_file(file_id: str) -> Response:
         file = files.get(file_id)
         key = content_key(file.id)
-        if file.bytes > _REDIRECT_ABOVE_BYTES and (link := depot.store.download_url(key, file.filename)):
+        if file.bytes > _REDIRECT_ABOVE_BYTES and (link := storage.store.download_url(key, file.filename)):
             return JSONResponse({"url": link}, 307, {"Location": link})
         headers = {"Content-Length": str(file.bytes), "Content-Disposition": attachment(file.filename)}
-        return StreamingResponse(read_chunks(depot.store, key), 200, headers, "application/octet-stream")
+        return StreamingResponse(read_chunks(storage.store, key), 200, headers, "application/octet-stream")
 
     return router
 
 
-def upload_routes(depot: Depot) -> APIRouter:
-    router, uploads = APIRouter(prefix="/v1/uploads"), Uploads(depot)
+def upload_routes(storage: Storage) -> APIRouter:
+    router, uploads = APIRouter(prefix="/v1/uploads"), Uploads(storage)
 
     @router.post("")
     def create_upload(body: UploadCreate) -> Upload:

@@ -16,13 +16,13 @@ from emberline.protocol.base import Reply
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.embeddings import EmbeddingRequest
-from emberline.protocol.errors import ApiError, OutOfTime, Unavailable
+from emberline.protocol.errors import ApiError, DeadlineExceeded, Unavailable
 from emberline.protocol.inference import InferenceRequest
 from emberline.protocol.models import Fingerprint, ModelCard, ModelList, ModelNames
 from emberline.protocol.responses import ResponsesRequest
 from emberline.service import Service
 from handler.http.errors import CALLER_LEFT, as_api_error
-from handler.http.sse import CHUNKS, EVENTS, LINES, Framing
+from handler.http.sse import CHUNKS, EVENTS, LINES, StreamFormat
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def inference_routes(service: Service) -> APIRouter:
 
 
 async def respond(
-    request: Request, preparing: Coroutine[Any, Any, Reply], framing: Framing | Literal[False]
+    request: Request, preparing: Coroutine[Any, Any, Reply], stream_format: StreamFormat | Literal[False]
 ) -> Response:
     """With no `framing`, the reply is sent whole."""
     deadline = _deadline(request)
@@ -99,8 +99,8 @@ async def respond(
     async def build() -> Response:
         async with _before(deadline):
             reply = await preparing
-            if framing:
-                return framing.response(_frames(reply, framing, deadline), reply.headers)
+            if stream_format:
+                return stream_format.response(_frames(reply, stream_format, deadline), reply.headers)
             return JSONResponse(await reply.whole(), headers=reply.headers)
 
     building, leaving = asyncio.create_task(build()), asyncio.create_task(_until_disconnect(request))
@@ -126,7 +126,9 @@ async def _before(deadline: float | None) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         advice = "Ask for fewer tokens, or use a batch."
-        raise OutOfTime(f"The function reached its time limit. {advice}", code="deadline_exceeded") from None
+        raise DeadlineExceeded(
+            f"The function reached its time limit. {advice}", code="deadline_exceeded"
+        ) from None
 
 
 async def _until_disconnect(request: Request) -> None:
@@ -134,7 +136,9 @@ async def _until_disconnect(request: Request) -> None:
         pass
 
 
-async def _frames(reply: Reply, framing: Framing, deadline: float | None) -> AsyncGenerator[bytes, None]:
+async def _frames(
+    reply: Reply, stream_format: StreamFormat, deadline: float | None
+) -> AsyncGenerator[bytes, None]:
     sent = 0
     try:
         async with aclosing(reply.chunks()) as chunks:
@@ -143,7 +147,7 @@ async def _frames(reply: Reply, framing: Framing, deadline: float | None) -> Asy
                     chunk = await anext(chunks, None)
                 if chunk is None:
                     break
-                yield framing.frame(chunk)
+                yield stream_format.frame(chunk)
                 sent += 1
     except Exception as error:
         if not isinstance(error, ApiError):
@@ -151,6 +155,6 @@ async def _frames(reply: Reply, framing: Framing, deadline: float | None) -> Asy
         failure = as_api_error(error)
         logs.note(error=failure.code or failure.type)
         metrics.broken_streams.add()
-        yield framing.frame(framing.failure(failure, sent))
+        yield stream_format.frame(stream_format.failure(failure, sent))
     else:
-        yield framing.end
+        yield stream_format.end

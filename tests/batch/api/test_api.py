@@ -32,13 +32,13 @@ def gate():
 
 
 @pytest.fixture
-def url(storage, gate, monkeypatch):
+def url(storage_settings, gate, monkeypatch):
     async def hold(text):
         while text == "wait" and not gate.is_set():  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
     monkeypatch.setattr("batch.storage.sqs._POLL_SECONDS", 1)
-    with serving(settings_for(lease_seconds=2, **storage), EchoBackend(hold)) as url:
+    with serving(settings_for(lease_seconds=2, **storage_settings), EchoBackend(hold)) as url:
         yield url
 
 
@@ -164,7 +164,7 @@ def test_a_retried_create_starts_no_second_batch_and_a_new_one_does(url, client)
     assert [batch.id for batch in client.batches.list(limit=2)] == [keyed, new, overtaking, c, a]
 
 
-def test_a_large_file_arrives_in_parts_and_comes_back_whole(url, client, storage):
+def test_a_large_file_arrives_in_parts_and_comes_back_whole(url, client, storage_settings):
     data = jsonl(line(f"id-{n}", "word " * 1000) for n in range(1000))
     done = client.uploads.upload_file_chunked(
         file=data,
@@ -178,7 +178,7 @@ def test_a_large_file_arrives_in_parts_and_comes_back_whole(url, client, storage
     assert (done.status, done.file.bytes) == ("completed", len(data))
     assert client.files.content(done.file.id).content == data
     direct = httpx2.get(f"{url}/v1/files/{done.file.id}/content")
-    assert direct.status_code == (307 if "queue_url" in storage else 200)
+    assert direct.status_code == (307 if "queue_url" in storage_settings else 200)
     assert len(rows(client, wait(client, start(client, done.file.id)).output_file_id)) == 1000
 
 
@@ -199,14 +199,14 @@ def test_an_upload_must_add_up_and_ends_once(client):
         client.uploads.parts.create(dropped.id, data=b"ab")
 
 
-@pytest.mark.parametrize("storage", ["aws"], indirect=True)
+@pytest.mark.parametrize("storage_settings", ["aws"], indirect=True)
 def test_a_presigned_upload_makes_a_file(client):
     begun = client.uploads.create(bytes=5, filename="a", mime_type="text/plain", purpose="batch")
     httpx2.put(begun.upload_url, content=b"hello").raise_for_status()
     assert client.files.content(client.uploads.complete(begun.id, part_ids=[]).file.id).content == b"hello"
 
 
-@pytest.mark.parametrize("storage", ["embedded"], indirect=True)
+@pytest.mark.parametrize("storage_settings", ["embedded"], indirect=True)
 def test_bad_calls_are_refused_by_name(url, client):
     file = upload(client, jsonl(numbered(1)))
     calls = {

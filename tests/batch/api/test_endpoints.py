@@ -15,7 +15,7 @@ from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
 from emberline.service import ENDPOINTS
 from tests.support.batches import jsonl, line
-from tests.support.memory import drain, memory_depot
+from tests.support.memory import drain, memory_storage
 from tests.support.serving import settings_for
 
 OTHER = "/v1/other"
@@ -46,11 +46,11 @@ def test_a_mixed_or_unknown_endpoint_is_refused(tmp_path, url, faulty):
 
 
 def test_a_file_message_takes_the_endpoint_from_the_first_line():
-    depot = memory_depot()
-    depot.store.write("inbox/a.jsonl", jsonl([line("a", "x") | {"url": OTHER}]))
-    depot.jobs.send([json.dumps({"type": "file", "id": "j", "input": "inbox/a.jsonl"})])
-    drain(depot)
-    [batch] = Batches(depot).listing()
+    storage = memory_storage()
+    storage.store.write("inbox/a.jsonl", jsonl([line("a", "x") | {"url": OTHER}]))
+    storage.jobs.send([json.dumps({"type": "file", "id": "j", "input": "inbox/a.jsonl"})])
+    drain(storage)
+    [batch] = Batches(storage).listing()
     assert (batch.endpoint, batch.request_counts.completed) == (OTHER, 1)
 
 

@@ -6,19 +6,19 @@ import json
 import pytest
 
 from batch.api.batches import Batches
-from batch.storage import Depot
+from batch.storage import Storage
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import Forbidden, NotFound
 from tests.support.batches import CHAT, jsonl, numbered, parse_rows, reply_text
-from tests.support.memory import drain, memory_depot
+from tests.support.memory import drain, memory_storage
 from tests.support.processes import eventually
 from tests.support.serving import settings_for, user
 
 
 @pytest.fixture
-def depot(aws, monkeypatch):
+def storage(aws, monkeypatch):
     monkeypatch.setattr("batch.storage.sqs._POLL_SECONDS", 0)
-    return Depot.open(settings_for(input_prefixes=f"s3://{aws.bucket}/data", **aws.settings))
+    return Storage.open(settings_for(input_prefixes=f"s3://{aws.bucket}/data", **aws.settings))
 
 
 @pytest.fixture
@@ -43,69 +43,72 @@ def drop(aws):
     return drop
 
 
-def send(depot, *messages):
-    depot.jobs.send(each if isinstance(each, str) else json.dumps(each) for each in messages)
-    drain(depot)
-    assert depot.jobs.depth() == 0
+def send(storage, *messages):
+    storage.jobs.send(each if isinstance(each, str) else json.dumps(each) for each in messages)
+    drain(storage)
+    assert storage.jobs.depth() == 0
 
 
-def outbox(depot):
+def outbox(storage):
     return {
-        key.removeprefix("outbox/"): parse_rows(depot.store.read(key)) for key in depot.store.keys("outbox/")
+        key.removeprefix("outbox/"): parse_rows(storage.store.read(key))
+        for key in storage.store.keys("outbox/")
     }
 
 
-def test_a_dropped_file_is_answered_in_the_outbox_once(depot, drop):
+def test_a_dropped_file_is_answered_in_the_outbox_once(storage, drop):
     name = "may/ré views+1.csv.gz"
     event = drop(name, gzip.compress("Prompt;label\r\ncafé;a\r\n;b\r\n007;c\r\n".encode("cp1252")))
-    send(depot, event)
-    send(depot, event)
-    [batch] = Batches(depot).listing()
-    folder, found = f"{name}/{batch.id}/", outbox(depot)
+    send(storage, event)
+    send(storage, event)
+    [batch] = Batches(storage).listing()
+    folder, found = f"{name}/{batch.id}/", outbox(storage)
     assert found.keys() == {folder + each for each in ("batch.json", "output.jsonl", "errors.jsonl")}
     assert [reply_text(row) for row in found[folder + "output.jsonl"]] == ["café", "007"]
     assert [row["custom_id"] for row in found[folder + "errors.jsonl"]] == ["row-2"]
     assert found[folder + "batch.json"][0]["status"] == "completed"
 
-    send(depot, drop(name, b"prompt\nagain and again\n"))
-    assert [each.request_counts.total for each in Batches(depot).listing()] == [1, 3]
+    send(storage, drop(name, b"prompt\nagain and again\n"))
+    assert [each.request_counts.total for each in Batches(storage).listing()] == [1, 3]
 
 
-def test_a_refused_drop_leaves_its_reason(depot, drop):
-    send(depot, drop("table.csv", b"id,text\n1,hello\n"))
-    [[batch]] = outbox(depot).values()
+def test_a_refused_drop_leaves_its_reason(storage, drop):
+    send(storage, drop("table.csv", b"id,text\n1,hello\n"))
+    [[batch]] = outbox(storage).values()
     assert (batch["status"], batch["errors"]["data"][0]["code"]) == ("failed", "missing_prompt")
 
 
-def test_too_large_a_drop_is_refused_unread(depot, drop, monkeypatch):
+def test_too_large_a_drop_is_refused_unread(storage, drop, monkeypatch):
     monkeypatch.setattr("batch.pipeline.plan.MAX_FILE_BYTES", 100)
-    send(depot, drop("large.jsonl", b"x\n" * 51))
-    [[batch]] = outbox(depot).values()
+    send(storage, drop("large.jsonl", b"x\n" * 51))
+    [[batch]] = outbox(storage).values()
     assert [error["code"] for error in batch["errors"]["data"]] == ["file_too_large"]
 
 
-def test_a_request_on_the_queue_is_answered_at_a_known_key(depot):
+def test_a_request_on_the_queue_is_answered_at_a_known_key(storage):
     job = {"version": 1, "type": "request", "id": "good", "body": {"messages": user("hello")}}
-    send(depot, job, job, job | {"id": "bad", "body": {}}, job | {"id": "alien", "body": {"model": "gpt-5"}})
-    found = {key: row for key, [row] in outbox(depot).items()}
+    send(
+        storage, job, job, job | {"id": "bad", "body": {}}, job | {"id": "alien", "body": {"model": "gpt-5"}}
+    )
+    found = {key: row for key, [row] in outbox(storage).items()}
     assert (found["good.json"]["custom_id"], reply_text(found["good.json"])) == ("good", "hello")
     assert found["bad.json"]["response"]["status_code"] == 400
     assert found["alien.json"]["error"]["code"] == "model_not_found"
-    assert len(list(Batches(depot).listing())) == 3
+    assert len(list(Batches(storage).listing())) == 3
 
-    send(depot, job | {"body": {"messages": user("something else")}})
-    assert outbox(depot)["_rejected/good.json"][0]["error"]["code"] == "id_reused"
-    assert outbox(depot)["good.json"] == [found["good.json"]]
+    send(storage, job | {"body": {"messages": user("something else")}})
+    assert outbox(storage)["_rejected/good.json"][0]["error"]["code"] == "id_reused"
+    assert outbox(storage)["good.json"] == [found["good.json"]]
 
 
-def test_a_message_can_point_to_a_file(depot, aws):
+def test_a_message_can_point_to_a_file(storage, aws):
     aws.s3.put_object(Bucket=aws.bucket, Key="data/t.csv", Body=b"id,text\n1,hello\n")
     job = {"type": "file", "id": "j", "input": f"s3://{aws.bucket}/data/t.csv", "template": "Say {text}"}
-    send(depot, job)
+    send(storage, job)
     aws.s3.delete_object(Bucket=aws.bucket, Key="data/t.csv")
-    send(depot, job)
-    assert outbox(depot).keys() == {"j/batch.json", "j/output.jsonl"}
-    assert reply_text(outbox(depot)["j/output.jsonl"][0]) == "Say hello"
+    send(storage, job)
+    assert outbox(storage).keys() == {"j/batch.json", "j/output.jsonl"}
+    assert reply_text(outbox(storage)["j/output.jsonl"][0]) == "Say hello"
 
 
 @pytest.mark.parametrize(
@@ -128,17 +131,17 @@ def test_a_message_can_point_to_a_file(depot, aws):
     ids=lambda value: str(value)[:30],
 )
 def test_a_malformed_message_is_set_aside_and_blocks_nothing(message, reason):
-    depot = memory_depot()
-    send(depot, message, {"type": "request", "id": "next", "body": {"messages": user("hi")}})
-    (key, [rejection]), (answered, _) = outbox(depot).items()
+    storage = memory_storage()
+    send(storage, message, {"type": "request", "id": "next", "body": {"messages": user("hi")}})
+    (key, [rejection]), (answered, _) = outbox(storage).items()
     assert (key.startswith("_rejected/"), answered) == (True, "next.json")
     assert reason in rejection["error"]["message"]
     assert rejection["message"] == (message if isinstance(message, str) else json.dumps(message))
 
 
-def test_the_api_reads_only_the_inbox_and_allowed_prefixes(depot, aws):
+def test_the_api_reads_only_the_inbox_and_allowed_prefixes(storage, aws):
     def create(key):
-        return Batches(depot).create(BatchCreate(input_file_id=f"s3://{aws.bucket}/{key}", endpoint=CHAT))
+        return Batches(storage).create(BatchCreate(input_file_id=f"s3://{aws.bucket}/{key}", endpoint=CHAT))
 
     for key in ("ember/inbox/a", "data/a", "data-private/a", "ember/files/a", "ember/inbox-2/a"):
         aws.s3.put_object(Bucket=aws.bucket, Key=key, Body=jsonl(numbered(2)))
@@ -155,6 +158,6 @@ def test_the_api_reads_only_the_inbox_and_allowed_prefixes(depot, aws):
         create("data/none")
     kept, replaced = create("data/a"), create("ember/inbox/a")
     aws.s3.put_object(Bucket=aws.bucket, Key="ember/inbox/a", Body=jsonl(numbered(3)))
-    drain(depot)
-    assert Batches(depot).get(kept.id).request_counts.completed == 2
-    assert Batches(depot).get(replaced.id).errors.data[0].code == "file_not_found"
+    drain(storage)
+    assert Batches(storage).get(kept.id).request_counts.completed == 2
+    assert Batches(storage).get(replaced.id).errors.data[0].code == "file_not_found"

@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 
 from batch.api.batches import Batches
-from batch.storage import Depot
+from batch.storage import Storage
 from tests.support.batches import jsonl, line, parse_rows, reply_text
 from tests.support.processes import EMBERLINE, SMOL, emberline, eventually, running, variables
 from tests.support.scripted import EchoBackend
@@ -157,7 +157,7 @@ def test_a_local_run_resumes_after_ctrl_c_and_after_kill(tmp_path, monkeypatch):
         "--out",
         "out.csv",
     ]
-    batches = Batches(Depot.open(settings_for(store=str(tmp_path / ".emberline"))))
+    batches = Batches(Storage.open(settings_for(store=str(tmp_path / ".emberline"))))
 
     def saved():
         return {row for each in batches.listing() for row in b"".join(batches.results(each.id)).splitlines()}

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field, replace
 import httpx2
 
 from batch.api.batches import Batches
-from batch.storage import DAY, Depot
+from batch.storage import DAY, Storage
 from batch.storage.files import Files, content_key
-from batch.worker import off_loop
+from batch.worker import in_thread
 from batch.worker.worker import Worker, keep_sweeping, poll
 from emberline.backends.relay import RelayBackend
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import ApiError, Conflict, Unavailable
 from emberline.protocol.files import FileCreate
 from emberline.service import Service
-from handler.aws_lambda.events import Function
+from handler.aws_lambda.events import LambdaFunction
 from tests.batch.simulation.loop import SimulatedLoop
 from tests.support.batches import CHAT, jsonl, line
 from tests.support.lambda_events import context
@@ -112,7 +112,7 @@ class Process:
         self.world, self.dead, self.task = world, False, None
         jobs = Wire(self, world.jobs)
         work = jobs if world.work is world.jobs else Wire(self, world.work)
-        self.depot = Depot(world.settings, Wire(self, world.store), jobs, work, world.clock)
+        self.storage = Storage(world.settings, Wire(self, world.store), jobs, work, world.clock)
 
     def kill(self):
         self.dead = True
@@ -179,7 +179,7 @@ class World:
         )
         self.store, self.jobs = store or MemoryStore(), UnreliableQueue(self)
         self.work = self.jobs if schedule.shared_queue else UnreliableQueue(self)
-        self.observer = Depot(self.settings, self.store, self.jobs, self.work, self.clock)
+        self.observer = Storage(self.settings, self.store, self.jobs, self.work, self.clock)
         self.moments, self.faults, self.generated = itertools.count(), Counter(), Counter()
         self.skipped, self.workers, self.cancel_accepted = 0, [], False
         self.statuses, self.rows_seen = [], set()
@@ -245,7 +245,7 @@ class World:
             return batches.create(request, retries=tries)
 
         if self.schedule.impatient:
-            self.loop.run_in_executor(None, create, Batches(Process(self).depot), 0)
+            self.loop.run_in_executor(None, create, Batches(Process(self).storage), 0)
         return await self._call(create, first_try=int(self.schedule.impatient))
 
     async def _call(self, call, first_try=0):
@@ -253,7 +253,7 @@ class World:
         tries = itertools.count(first_try)
         while True:
             try:
-                return await off_loop(call, Batches(Process(self).depot), next(tries))
+                return await in_thread(call, Batches(Process(self).storage), next(tries))
             except (Killed, Unavailable):
                 await asyncio.sleep(1)
 
@@ -282,9 +282,9 @@ class World:
     async def _keep_a_worker(self):
         while True:
             process = Process(self)
-            self.workers.append(worker := Worker(process.depot, Service(self.settings, process.backend())))
+            self.workers.append(worker := Worker(process.storage, Service(self.settings, process.backend())))
             taking = self._as_lambda(worker) if self.schedule.under_lambda else poll(worker)
-            process.task = asyncio.gather(taking, keep_sweeping(process.depot, worker.stopping))
+            process.task = asyncio.gather(taking, keep_sweeping(process.storage, worker.stopping))
             await asyncio.wait([process.task])
             assert process.dead or process.task.result()
             await asyncio.sleep(self.rng.uniform(1, 10))
@@ -296,7 +296,9 @@ class World:
                 if delivery := queue.receive(LAMBDA_SECONDS + 10):
                     record = {"messageId": "1", "body": delivery.body, "receiptHandle": delivery.receipt}
                     began = self.loop.time()
-                    reply = await Function(worker).background({"Records": [record]}, context(LAMBDA_SECONDS))
+                    reply = await LambdaFunction(worker).background(
+                        {"Records": [record]}, context(LAMBDA_SECONDS)
+                    )
                     self.faults["deadline"] += self.loop.time() - began > LAMBDA_SECONDS - 11
                     if not reply["batchItemFailures"]:
                         queue.delete(delivery.receipt)

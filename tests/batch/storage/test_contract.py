@@ -5,26 +5,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batch.storage import Depot
+from batch.storage import Storage
 from batch.storage.store import Missing
 from tests.support.processes import eventually
 from tests.support.serving import settings_for
 
 
 @pytest.fixture
-def depot(storage, monkeypatch):
+def storage(storage_settings, monkeypatch):
     monkeypatch.setattr("batch.storage.sqs._POLL_SECONDS", 0)
-    return Depot.open(settings_for(**storage))
+    return Storage.open(settings_for(**storage_settings))
 
 
 @pytest.fixture
-def store(depot):
-    return depot.store
+def store(storage):
+    return storage.store
 
 
 @pytest.fixture
-def queue(depot):
-    return depot.jobs
+def queue(storage):
+    return storage.jobs
 
 
 def test_one_of_many_creators_wins(store):

@@ -44,18 +44,18 @@ resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
 from batch.client.staging import stage
 from batch.tables.requests import Recipe
 from emberline.protocol.errors import InvalidRequest
-from tests.support.memory import drain, memory_depot
+from tests.support.memory import drain, memory_storage
 
-depot, path, template = memory_depot(), Path(sys.argv[1]), sys.argv[2]
+storage, path, template = memory_storage(), Path(sys.argv[1]), sys.argv[2]
 try:
-    with stage(path, Recipe(template=template), depot.settings.names):
+    with stage(path, Recipe(template=template), storage.settings.names):
         print("accepted")
 except InvalidRequest as refusal:
     print(str(refusal).splitlines()[1])
-depot.store.write(key := f"inbox/{path.name}", path.read_bytes())
-depot.jobs.send([json.dumps({"type": "file", "id": "a", "input": key, "template": template})])
-drain(depot, depot.jobs)
-print(json.loads(depot.store.read("outbox/a/batch.json"))["errors"]["data"][0]["message"])
+storage.store.write(key := f"inbox/{path.name}", path.read_bytes())
+storage.jobs.send([json.dumps({"type": "file", "id": "a", "input": key, "template": template})])
+drain(storage, storage.jobs)
+print(json.loads(storage.store.read("outbox/a/batch.json"))["errors"]["data"][0]["message"])
 """
 
 

@@ -28,10 +28,10 @@ def done(client, batch):
     return client.batches.retrieve(batch.id).request_counts.completed
 
 
-def test_two_hundred_lines_through_two_workers(storage, tmp_path):
+def test_two_hundred_lines_through_two_workers(storage_settings, tmp_path):
     logs = [tmp_path / f"worker-{n}.log" for n in range(2)]
-    with serve_process(tmp_path, "--no-worker", **storage) as (url, _), ExitStack() as stack:
-        workers = [stack.enter_context(worker_process(log, **storage)) for log in logs]
+    with serve_process(tmp_path, "--no-worker", **storage_settings) as (url, _), ExitStack() as stack:
+        workers = [stack.enter_context(worker_process(log, **storage_settings)) for log in logs]
         eventually(lambda: all("Loaded" in log.read_text() for log in logs))
         client, lines = client_for(url), numbered(200, max_tokens=3, temperature=0)
         output = check_whole(client, submit(client, lines), 200)

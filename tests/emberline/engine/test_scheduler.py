@@ -174,7 +174,7 @@ def share_under_load(share, call, line, callers):
     stems = ([n % 256, n // 256] for n in itertools.count())
     for _ in range(3000):
         for priority, (asked, made), count in ((LIVE, call, callers), (BATCH, line, 20)):
-            waiting = [each for each in bench.engine.scheduler._line() if each.priority is priority]
+            waiting = [each for each in bench.engine.scheduler._ordered() if each.priority is priority]
             for _ in range(count - len(waiting)):
                 bench.add(next(stems) + [0] * asked, made, priority)
         bench.engine.step()

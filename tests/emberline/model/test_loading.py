@@ -178,12 +178,12 @@ def test_streamed_weights_are_the_stored_ones_and_join_without_a_copy(tmp_path, 
 )
 def test_a_gpus_pool_leaves_room_for_a_step(monkeypatch, free, least, most):
     monkeypatch.setattr(hardware, "free_bytes", lambda device: free * MIB)
-    model = KvShape(36, 8, 128), memory_budget.Widths(4096, 12288, 151936), 40960
-    limits, _ = memory_budget.fit_pool(*model, Settings(), torch.device("cuda"), torch.bfloat16)
+    model = KvShape(36, 8, 128), memory_budget.LayerSizes(4096, 12288, 151936), 40960
+    limits, _ = memory_budget.size_kv_pool(*model, Settings(), torch.device("cuda"), torch.bfloat16)
     assert least <= limits.tokens * model[0].numbers_per_token * 2 / MIB <= most
     assert limits.max_running == 256
     assert (
-        memory_budget.fit_pool(*model, Settings(max_running=64), torch.device("cuda"), torch.bfloat16)[
+        memory_budget.size_kv_pool(*model, Settings(max_running=64), torch.device("cuda"), torch.bfloat16)[
             0
         ].max_running
         == 64

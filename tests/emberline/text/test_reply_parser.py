@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from emberline.protocol.deltas import Delta
 from emberline.protocol.generation import Function
-from emberline.text.reply_parser import Markup, MarkupReader, TemplateReader
+from emberline.text.reply_parser import ReplyFormat, ReplyParser, ResponseTemplateParser
 from emberline.text.tool_formats import HERMES, LLAMA, MISTRAL
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -37,8 +37,8 @@ GEMMA = {
 }
 
 
-def read(pieces, markup, finish_reason="stop"):
-    reader, deltas = (TemplateReader if markup.template else MarkupReader)(markup), []
+def read(pieces, reply_format, finish_reason="stop"):
+    reader, deltas = (ResponseTemplateParser if reply_format.template else ReplyParser)(reply_format), []
     for delta in [*(Delta(0, piece) for piece in pieces), Delta(0, "", finish_reason)]:
         if not (deltas and deltas[-1].finish_reason):
             deltas.append(reader.read(delta))
@@ -48,7 +48,7 @@ def read(pieces, markup, finish_reason="stop"):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "text", "expected"),
+    ("tool_format", "text", "expected"),
     [
         (HERMES, " plain < text \n", ("", " plain < text \n", [])),
         (HERMES, "<think>\nHm.\n</think>\n\nYes", ("Hm.", "Yes", [])),
@@ -80,9 +80,9 @@ def read(pieces, markup, finish_reason="stop"):
         (None, f"{IN_JSON}\n{IN_JSON}", ("", "", [OSLO, OSLO])),
     ],
 )
-def test_a_reply_is_sorted_the_same_whole_and_by_the_letter(dialect, text, expected):
-    markup = Markup(may_think=True, functions=FUNCTIONS, dialect=dialect)
-    assert read([text], markup) == read(text, markup) == (expected or ("", text, []))
+def test_a_reply_is_sorted_the_same_whole_and_by_the_letter(tool_format, text, expected):
+    reply_format = ReplyFormat(may_think=True, functions=FUNCTIONS, tool_format=tool_format)
+    assert read([text], reply_format) == read(text, reply_format) == (expected or ("", text, []))
 
 
 @pytest.mark.parametrize(
@@ -96,25 +96,29 @@ def test_a_reply_is_sorted_the_same_whole_and_by_the_letter(dialect, text, expec
     ],
 )
 def test_a_response_template_sorts_a_reply_and_loses_none_of_it(text, expected):
-    markup = Markup(functions=FUNCTIONS, template=GEMMA)
-    assert read([text], markup) == read(text, markup) == (expected or ("", text, []))
+    reply_format = ReplyFormat(functions=FUNCTIONS, template=GEMMA)
+    assert read([text], reply_format) == read(text, reply_format) == (expected or ("", text, []))
 
 
 def test_a_prompt_may_have_opened_the_thought():
-    assert read("Hm</think> Yes", Markup(thinking_until="</think>")) == ("Hm", "Yes", [])
+    assert read("Hm</think> Yes", ReplyFormat(thinking_until="</think>")) == ("Hm", "Yes", [])
 
 
 def test_without_parallel_calls_the_first_ends_the_reply():
-    assert read(IN_HERMES * 2, Markup(functions=FUNCTIONS, one_call=True)) == ("", "", [OSLO])
-    assert read(IN_GEMMA * 2, Markup(functions=FUNCTIONS, one_call=True, template=GEMMA)) == ("", "", [OSLO])
+    assert read(IN_HERMES * 2, ReplyFormat(functions=FUNCTIONS, one_call=True)) == ("", "", [OSLO])
+    assert read(IN_GEMMA * 2, ReplyFormat(functions=FUNCTIONS, one_call=True, template=GEMMA)) == (
+        "",
+        "",
+        [OSLO],
+    )
 
 
 def test_a_call_that_is_cut_short_is_text():
-    assert read(IN_HERMES[:30], Markup(functions=FUNCTIONS), "length") == ("", IN_HERMES[:30], [])
+    assert read(IN_HERMES[:30], ReplyFormat(functions=FUNCTIONS), "length") == ("", IN_HERMES[:30], [])
 
 
 @pytest.mark.parametrize(
-    ("dialect", "opener", "call", "between"),
+    ("tool_format", "opener", "call", "between"),
     [
         (None, "", IN_JSON, "\n"),
         (HERMES, "", IN_HERMES, "\n"),
@@ -127,20 +131,26 @@ def test_a_call_that_is_cut_short_is_text():
         (GEMMA, "", IN_GEMMA, ""),
     ],
 )
-def test_a_cut_call_leaves_the_whole_ones_before_it(dialect, opener, call, between):
-    markup = Markup(functions=FUNCTIONS, **{"template" if dialect is GEMMA else "dialect": dialect})
+def test_a_cut_call_leaves_the_whole_ones_before_it(tool_format, opener, call, between):
+    reply_format = ReplyFormat(
+        functions=FUNCTIONS, **{"template" if tool_format is GEMMA else "tool_format": tool_format}
+    )
     for length in range(call.index("Oslo") + len("Oslo")):
         text = opener + between.join([call, call, cut := call[:length]])
-        assert read([text], markup, "length") == read(text, markup, "length") == ("", cut, [OSLO, OSLO])
+        assert (
+            read([text], reply_format, "length")
+            == read(text, reply_format, "length")
+            == ("", cut, [OSLO, OSLO])
+        )
 
 
 def test_in_a_reply_that_was_not_cut_a_call_among_other_text_is_text():
     text = f"{IN_JSON} is how I would ask."
-    assert read(text, Markup(functions=FUNCTIONS, dialect=LLAMA)) == ("", text, [])
+    assert read(text, ReplyFormat(functions=FUNCTIONS, tool_format=LLAMA)) == ("", text, [])
 
 
 def test_without_tools_their_markers_are_text():
-    assert read(IN_HERMES, Markup()) == ("", IN_HERMES, [])
+    assert read(IN_HERMES, ReplyFormat()) == ("", IN_HERMES, [])
 
 
 @given(
@@ -149,6 +159,9 @@ def test_without_tools_their_markers_are_text():
     ),
     st.sampled_from([HERMES, LLAMA, None]),
 )
-def test_the_result_does_not_depend_on_the_cuts(pieces, dialect):
-    markup, text = Markup(may_think=True, functions=FUNCTIONS, dialect=dialect), "".join(pieces)
-    assert read(pieces, markup) == read(text, markup) == read([text], markup)
+def test_the_result_does_not_depend_on_the_cuts(pieces, tool_format):
+    reply_format, text = (
+        ReplyFormat(may_think=True, functions=FUNCTIONS, tool_format=tool_format),
+        "".join(pieces),
+    )
+    assert read(pieces, reply_format) == read(text, reply_format) == read([text], reply_format)

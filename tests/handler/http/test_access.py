@@ -7,7 +7,7 @@ import httpx2
 import openai
 import pytest
 
-from batch.storage import Depot
+from batch.storage import Storage
 from emberline.flags import load_settings
 from emberline.protocol.errors import SetupError
 from emberline.service import Service
@@ -20,7 +20,7 @@ from tests.support.serving import client_for, serving, settings_for
 
 def test_every_route_but_health_needs_the_key(tmp_path):
     settings = settings_for(store=str(tmp_path), api_key="sesame")
-    paths = create_app(Service(settings), Depot.open(settings)).openapi()["paths"]
+    paths = create_app(Service(settings), Storage.open(settings)).openapi()["paths"]
     with serving(settings, EchoBackend()) as url:
         statuses = {
             (method, path): httpx2.request(method, url + path).status_code

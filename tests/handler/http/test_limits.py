@@ -239,7 +239,7 @@ def test_a_burst_of_streams_cannot_slip_past_the_waiting_line(server, n, accepte
 
 
 def test_a_reply_holds_its_place_before_it_is_read_and_frees_it_if_it_never_is():
-    line, request = WaitingLine(1), ChatRequest.harmless()
+    line, request = WaitingLine(1), ChatRequest.minimal()
     unread = line.seat(request, Priority.LIVE, ChatReply(request, None))
     with pytest.raises(Overloaded):
         line.check_room(Priority.LIVE)

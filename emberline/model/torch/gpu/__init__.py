@@ -74,7 +74,7 @@ def _chunk(tokens: list[int], blocks: list[int], start: int) -> Chunk:
 
 
 @dataclass(frozen=True)
-class Site:
+class Placement:
     """Where a network runs, and how much it must hold."""
 
     shape: KvShape
@@ -93,36 +93,43 @@ def serves(settings: Settings, device: torch.device) -> bool:
     return not missing
 
 
-def checked_network(tuned: Build, plain: Build, site: Site) -> Network:
+def checked_network(tuned: Build, plain: Build, placement: Placement) -> Network:
     """The fastest network that gives the plain one's logits on a short input."""
     _keep_caches_in_tmp()
-    if site.device.type == "cuda":
-        torch.cuda.set_device(site.device)  # Triton and the graphs use this thread's current device
-    trial = Trial(site.limits, site.context_length, site.dtype)
+    if placement.device.type == "cuda":
+        torch.cuda.set_device(placement.device)  # Triton and the graphs use this thread's current device
+    trial = Trial(placement.limits, placement.context_length, placement.dtype)
     trial.learn(
-        plain(PlainPool(site.shape, replace(site.limits, blocks=trial.blocks), site.device, site.dtype))
+        plain(
+            PlainPool(
+                placement.shape,
+                replace(placement.limits, blocks=trial.blocks),
+                placement.device,
+                placement.dtype,
+            )
+        )
     )
     try:
-        return _tuned_network(tuned, site, trial)
+        return _tuned_network(tuned, placement, trial)
     except Exception as error:
         log.warning(
             "Using plain torch, which is much slower: the GPU kernels failed their check. %s", repr(error)
         )
     gc.collect()  # there is room for only one pool
-    return plain(PlainPool(site.shape, site.limits, site.device, site.dtype))
+    return plain(PlainPool(placement.shape, placement.limits, placement.device, placement.dtype))
 
 
-def _tuned_network(build: Build, site: Site, trial: Trial) -> Network:
+def _tuned_network(build: Build, placement: Placement, trial: Trial) -> Network:
     from emberline.model.torch.gpu.kv_pool import TritonPool  # imports Triton
 
-    limits = replace(site.limits, blocks=max(site.limits.blocks, trial.blocks))
-    pool = TritonPool(site.shape, limits, site.device, site.dtype)
+    limits = replace(placement.limits, blocks=max(placement.limits.blocks, trial.blocks))
+    pool = TritonPool(placement.shape, limits, placement.device, placement.dtype)
     eager = build(pool)
     trial.check(eager)
-    if not (record := graphs.recorder(site.device)):
+    if not (record := graphs.recorder(placement.device)):
         return eager
     try:
-        graphed = graphs.GraphedNetwork(eager, pool, record, limits, site.context_length)
+        graphed = graphs.GraphedNetwork(eager, pool, record, limits, placement.context_length)
         trial.check(graphed)
     except Exception as error:
         log.warning("Decoding without CUDA graphs, which is slower: they fail on this model. %s", repr(error))

@@ -11,7 +11,7 @@ from emberline.model.spec.kv_cache import KvShape
 from emberline.model.torch.gpu import kernels
 from emberline.model.torch.gpu.plan import Plan, pack
 from emberline.model.torch.hardware import to_device
-from emberline.model.torch.step import Attend, Rules, Step
+from emberline.model.torch.step import Attend, AttentionConfig, Step
 
 _SMALLEST_TILE = 16  # that a matrix unit takes
 _MOST_SPLITS = 32
@@ -64,7 +64,7 @@ class TritonPool:
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        rules: Rules,
+        rules: AttentionConfig,
     ) -> torch.Tensor:
         self._store(plan, layer, _dense_rows(key), _dense_rows(value))
         return self._read(plan, layer, _dense_rows(query), rules)
@@ -77,7 +77,7 @@ class TritonPool:
             NUMBERS=_STORED_AT_ONCE,
         )
 
-    def _read(self, plan: Plan, layer: int, query: torch.Tensor, rules: Rules) -> torch.Tensor:
+    def _read(self, plan: Plan, layer: int, query: torch.Tensor, rules: AttentionConfig) -> torch.Tensor:
         (rows, heads, size), (keys, values), chunks = query.shape, self.layers[layer], len(plan.chunks)
         kv_heads, padded_size = keys.shape[1], max(_SMALLEST_TILE, next_power_of_2(size))
         group = heads // kv_heads

@@ -22,7 +22,7 @@ from emberline.model.cpu.runner import NativePool
 from emberline.model.loading import load_model
 from emberline.model.spec.kv_cache import KvShape
 from emberline.model.torch.kv_pool import PlainPool
-from emberline.model.torch.step import Rules, Step
+from emberline.model.torch.step import AttentionConfig, Step
 from emberline.protocol.base import Priority
 from emberline.settings import Settings
 from tests.support.models import Driver, save_tiny
@@ -88,7 +88,10 @@ def test_every_16_bit_number_is_read_exactly(kernels, dtype):
     st.lists(st.tuples(st.integers(1, 40), st.integers(1, 20)), min_size=1, max_size=4),
     st.tuples(st.integers(1, 3), st.integers(1, 7), st.sampled_from([2, 7, 16, 24, 80])),
     st.builds(
-        Rules, st.sampled_from([0.1, 2.0]), st.sampled_from([None, 1, 5, 33]), st.sampled_from([None, 2.0])
+        AttentionConfig,
+        st.sampled_from([0.1, 2.0]),
+        st.sampled_from([None, 1, 5, 33]),
+        st.sampled_from([None, 2.0]),
     ),
 )
 def test_attention_equals_torchs(kernels, lengths, heads, rules):
