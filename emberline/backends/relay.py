@@ -4,13 +4,13 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, nullcontext, suppress
 from email.utils import parsedate_to_datetime
 
 import httpx2
 
 from emberline.backends import Backend, relay_validation
+from emberline.backends.admission import Admission
 from emberline.protocol.base import BackendRequest, Chunks, Json, Priority, Reply
 from emberline.protocol.errors import (
     ApiError,
@@ -42,18 +42,21 @@ class RelayBackend(Backend):
         # The other seats are kept for live calls.
         self._batch_slots = asyncio.Semaphore(max(1, settings.max_running * 3 // 4))
         self._lines_wait_until = 0.0
-        self._live = 0
+        self._admission = Admission(settings.max_running + settings.max_waiting)
 
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
-        bodies = self._exchange(request, priority)
-        await anext(bodies)
-        return _Relayed(bodies, str(request.model))
+        async def start() -> Reply:
+            bodies = self._exchange(request, priority)
+            await anext(bodies)
+            return _Relayed(bodies, str(request.model))
+
+        return await self._admission.admit(priority, 1, start)
 
     async def _exchange(self, request: BackendRequest, priority: Priority) -> Chunks:
         """Yields once when the other server has accepted the request, and then what it says."""
         give_up = time.monotonic() + self._settings.wake_seconds
         try:
-            async with self._seat(priority):
+            async with self._batch_slots if priority is Priority.BATCH else nullcontext(), self._slots:
                 if priority is Priority.BATCH:
                     body = await self._run_line(request)
                     yield {}
@@ -68,20 +71,6 @@ class RelayBackend(Backend):
                         yield self._parse(await response.aread(), request)
         except httpx2.RequestError as error:
             raise self._broke_off(error) from error
-
-    @asynccontextmanager
-    async def _seat(self, priority: Priority) -> AsyncIterator[None]:
-        live = priority is Priority.LIVE
-        if live and self._live >= self._settings.max_running + self._settings.max_waiting:
-            raise Overloaded(
-                "Too many requests are waiting for the model. Try again shortly.", code="overloaded"
-            )
-        self._live += live
-        try:
-            async with AsyncExitStack() if live else self._batch_slots, self._slots:
-                yield
-        finally:
-            self._live -= live
 
     async def _run_line(self, request: BackendRequest) -> Json:
         """A failure is the line's own only if the server answers a trivial request meanwhile."""

@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from emberline import logs
 from emberline.backends import Backend
-from emberline.backends.admission import WaitingLine
+from emberline.backends.admission import Admission
 from emberline.backends.builtin.embedding import Embedder
-from emberline.backends.builtin.engine_client import EngineClient
+from emberline.backends.builtin.engine_client import EngineClient, check_text_size, sequence_count
 from emberline.backends.builtin.generation import Generator
 from emberline.engine.loop import Engine
 from emberline.engine.runner import LoadedModel, OutOfMemory
@@ -52,7 +52,7 @@ class BuiltinBackend(Backend):
         self._thread = threading.Thread(target=self._own_the_model, name=logs.ENGINE_THREAD, daemon=True)
         self._starting = threading.Lock()
         self._preparer: Future[Generator | Embedder] = Future()
-        self._line = WaitingLine(settings.max_running + settings.max_waiting)
+        self._admission = Admission(settings.max_running + settings.max_waiting)
         self._engine: Engine | None = None
         self._client: EngineClient  # once it is ready
 
@@ -76,13 +76,12 @@ class BuiltinBackend(Backend):
             await asyncio.wrap_future(self._preparer)
 
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
-        with self._line.arriving(priority):
+        async def prepare_when_ready() -> Reply:
             await self.wait_until_ready()
-            self._client.check_size(request)
-            reply = await self._preparer.result().prepare(request, priority)
-            return self._line.seat(
-                request, priority, reply
-            )  # no other call runs after the last check of room
+            check_text_size(request, self._client.context_length)
+            return await self._preparer.result().prepare(request, priority)
+
+        return await self._admission.admit(priority, sequence_count(request), prepare_when_ready)
 
     def close(self) -> None:
         if self._engine and self.is_ready:
@@ -96,7 +95,7 @@ class BuiltinBackend(Backend):
             limits = replace(model.limits, batch_share=self._settings.batch_share)
             engine = self._engine = Engine(model.runner, limits)
             engine.probe()
-            client = self._client = EngineClient(engine, model, self._line)
+            client = self._client = EngineClient(engine, model)
             self._preparer.set_result(
                 Embedder(client, model, model.embedding)
                 if model.embedding

@@ -27,7 +27,6 @@ class Embedder:
         inputs = await asyncio.to_thread(lambda: list(map(self._encode, request.input)))
         for tokens in inputs:
             self._engine.check_prompt(tokens, "input", needs_reply=False)
-        self._engine.check_room(priority)
         sequences = [Sequence(tokens, Sampling(max_tokens=1), priority=priority) for tokens in inputs]
         return _Vectors(request, self._engine, sequences, self._embedding)
 

@@ -6,14 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from emberline import logs, metrics
-from emberline.backends.admission import WaitingLine, check_text_size
 from emberline.engine.loop import Engine, Token
 from emberline.engine.runner import LoadedModel
 from emberline.engine.sequence import Sequence
-from emberline.protocol.base import BackendRequest, Priority, invalid, too_long
-from emberline.protocol.errors import ApiError
+from emberline.protocol.base import BackendRequest, Priority, Prompt, invalid, too_long
+from emberline.protocol.chat import ChatRequest
+from emberline.protocol.completions import CompletionRequest
+from emberline.protocol.embeddings import EmbeddingRequest
+from emberline.protocol.errors import ApiError, TooLarge
 
 MAX_UNREAD_TOKENS = 2048
+
+CHARACTERS_PER_TOKEN = 32  # text averages four
+_ALWAYS_TOKENIZED = 100_000  # characters: that is quick, and an exact count makes the better error
+MAX_TEXT_CHARACTERS = 4_000_000  # of all prompts in a request
 
 
 class TokenStream:
@@ -82,12 +88,12 @@ class TokenStream:
 
 
 class EngineClient:
-    """Admits to the engine what fits its context, its vocabulary and its waiting line."""
+    """Checks that a prompt fits the model's context and vocabulary, and submits it to the engine."""
 
-    def __init__(self, engine: Engine, model: LoadedModel, line: WaitingLine) -> None:
+    def __init__(self, engine: Engine, model: LoadedModel) -> None:
         self._engine = engine
         self._model = model
-        self._line = line
+        self.context_length = model.context_length
         self._runs: set[TokenStream] = set()
 
     @property
@@ -102,14 +108,8 @@ class EngineClient:
             kv_tokens=pool.size * pool.block_tokens,
         )
 
-    def check_room(self, priority: Priority) -> None:
-        self._line.check_room(priority)
-
-    def check_size(self, request: BackendRequest) -> None:
-        check_text_size(request, self._model.context_length)
-
     def check_prompt(self, tokens: list[int], param: str, *, needs_reply: bool) -> None:
-        most = self._model.context_length
+        most = self.context_length
         if not tokens:
             raise invalid(param, "it holds no tokens")
         if len(tokens) + needs_reply > most:
@@ -131,3 +131,34 @@ class EngineClient:
         finally:
             self._runs.remove(run)
             run.close()
+
+
+def sequence_count(request: BackendRequest) -> int:
+    return max(1, len(_prompts(request))) * int(getattr(request, "samples", 1))
+
+
+def check_text_size(request: BackendRequest, context_length: int) -> None:
+    """Tokenizing a huge text takes many times its size in memory, while all other calls wait their turn."""
+    param, sizes = _text_sizes(request)
+    longest = max(_ALWAYS_TOKENIZED, CHARACTERS_PER_TOKEN * context_length)
+    if (size := max(sizes, default=0)) > longest:
+        raise too_long(param, f"{size:,} characters", context_length)
+    if sum(sizes) > (most := max(longest, MAX_TEXT_CHARACTERS)):
+        message = f"'{param}' holds more than {most:,} characters in all. Split it, or use a batch."
+        raise TooLarge(message, param=param, code="request_too_large")
+
+
+def _text_sizes(request: BackendRequest) -> tuple[str, list[int]]:
+    if isinstance(request, ChatRequest):
+        parts = (*request.messages, *request.callable)
+        images = sum(len(url) for message in request.messages for url in message.image_urls)
+        return "messages", [sum(len(part.model_dump_json(exclude_unset=True)) for part in parts) - images]
+    suffix = len(getattr(request, "suffix", ""))
+    sizes = [len(prompt) + suffix for prompt in _prompts(request)]
+    return "input" if isinstance(request, EmbeddingRequest) else "prompt", sizes
+
+
+def _prompts(request: BackendRequest) -> list[Prompt]:
+    if isinstance(request, CompletionRequest):
+        return request.prompt
+    return request.input if isinstance(request, EmbeddingRequest) else []

@@ -38,7 +38,6 @@ class Generator:
         self._prompt_builder = PromptBuilder(model, settings)
 
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
-        self._engine.check_room(priority)
         if isinstance(request, ChatRequest):
             prompts = await self._prompt_builder.for_chat(request, priority)
             events = self._start(request, prompts, "messages", priority)
@@ -52,7 +51,6 @@ class Generator:
     def _start(
         self, request: GenerationRequest, prompts: list[PreparedPrompt], param: str, priority: Priority
     ) -> Events:
-        self._engine.check_room(priority)  # again: a burst of calls all passed the first check together
         self._engine.check_id(max(request.logit_bias, default=0), "logit_bias")
         for prompt in prompts:
             self._engine.check_prompt(prompt.tokens, param, needs_reply=request.token_limit != 0)

@@ -1,5 +1,6 @@
 """Each limit, at it, just over it and far over it, in a server whose memory and CPU time are capped."""
 
+import asyncio
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 
 from batch.storage.files import MAX_FILE_BYTES
 from batch.tables.rows import MAX_DEPTH
-from emberline.backends.admission import CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS, WaitingLine
+from emberline.backends.admission import Admission
+from emberline.backends.builtin.engine_client import CHARACTERS_PER_TOKEN, MAX_TEXT_CHARACTERS
 from emberline.protocol.base import MAX_INPUTS, Priority
 from emberline.protocol.chat import MAX_MESSAGES, ChatReply, ChatRequest
 from emberline.protocol.errors import InvalidRequest, Overloaded
@@ -239,13 +241,17 @@ def test_a_burst_of_streams_cannot_slip_past_the_waiting_line(server, n, accepte
 
 
 def test_a_reply_holds_its_place_before_it_is_read_and_frees_it_if_it_never_is():
-    line, request = WaitingLine(1), ChatRequest.minimal()
-    unread = line.seat(request, Priority.LIVE, ChatReply(request, None))
-    with pytest.raises(Overloaded):
-        line.check_room(Priority.LIVE)
-    line.check_room(Priority.BATCH)
-    del unread
-    line.check_room(Priority.LIVE)
+    async def prepare():
+        return ChatReply(ChatRequest.minimal(), None)
+
+    with asyncio.Runner() as runner:
+        admit = Admission(1).admit
+        unread = runner.run(admit(Priority.LIVE, 1, prepare))
+        with pytest.raises(Overloaded):
+            runner.run(admit(Priority.LIVE, 1, prepare))
+        runner.run(admit(Priority.BATCH, 1, prepare))
+        del unread
+        runner.run(admit(Priority.LIVE, 1, prepare))
 
 
 def test_the_waiting_line_holds_while_the_model_loads(tmp_path):
