@@ -28,7 +28,7 @@ from batch.client.progress import summary
 from batch.storage import Storage
 from batch.storage.files import Files, content_key
 from batch.worker import in_thread
-from batch.worker.worker import Worker, keep_sweeping, poll
+from batch.worker.worker import Worker, keep_sweeping
 from emberline.backends import Backend
 from emberline.protocol.base import Priority
 from emberline.protocol.batches import Batch, BatchCreate
@@ -85,9 +85,12 @@ def keys_read_by_a_poll(storage: Storage, batch: Batch) -> list[str]:
     return [f"{name} {arguments[0].replace(batch.id, 'ID')}" for name, arguments, _ in store.method_calls]
 
 
-async def work_until_ended(worker: Worker, user: Storage, batch: Batch) -> tuple[Batch, float, list[str]]:
+async def work_until_ended(
+    storage: Storage, service: Service, user: Storage, batch: Batch
+) -> tuple[Batch, float, list[str]]:
     """Also returns when it ended (the last long poll takes longer) and what a status poll read."""
-    working = asyncio.gather(poll(worker), keep_sweeping(worker.storage, worker.stopping))
+    stopping = asyncio.Event()
+    working = asyncio.gather(Worker(storage, service, stopping).poll(), keep_sweeping(storage, stopping))
     polled: list[str] = []
     began = time.perf_counter()
     while not batch.has_ended:
@@ -97,7 +100,7 @@ async def work_until_ended(worker: Worker, user: Storage, batch: Batch) -> tuple
         batch = await in_thread(Batches(user).get, batch.id)
         print(summary(batch), end="\r", file=sys.stderr)
     ended = time.perf_counter()
-    worker.stopping.set()
+    stopping.set()
     await working
     return batch, ended, polled
 
@@ -124,8 +127,8 @@ def main(lines: int, line_bytes: int = 300, seconds_per_line: float = 0, emulato
         file = Files(user).create(FileCreate(filename="in", purpose="batch"), input_lines(lines, line_bytes))
         calls, began = count_aws_calls(storage), time.perf_counter()
         batch = Batches(user).create(BatchCreate(input_file_id=file.id, endpoint=CHAT))
-        worker = Worker(storage, Service(settings, ScriptedBackend(seconds_per_line)))
-        batch, ended, polled = asyncio.run(work_until_ended(worker, user, batch))
+        service = Service(settings, ScriptedBackend(seconds_per_line))
+        batch, ended, polled = asyncio.run(work_until_ended(storage, service, user, batch))
         with user.store.open(content_key(str(batch.output_file_id))) as rows:
             in_order = sum(json.loads(row)["custom_id"] == f"id-{n}" for n, row in enumerate(rows))
     if in_order != lines:

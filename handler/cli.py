@@ -14,6 +14,7 @@ from emberline import logs
 from emberline.flags import with_settings
 from emberline.model.spec import files
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
+from emberline.service import Service
 from emberline.settings import SERVER_ONLY, Settings
 from infra.cli import app as infra_commands
 
@@ -45,8 +46,7 @@ def serve(
 def worker(settings: Settings) -> None:
     """Run batches from the queue."""
     logs.configure(settings)
-    check_storage(Storage.open(settings))
-    work_until_signalled(settings)
+    work_until_signalled(check_storage(Storage.open(settings)), Service(settings))
 
 
 @app.command()

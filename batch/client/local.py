@@ -10,7 +10,7 @@ from batch.pipeline.dispatch import dispatch_again
 from batch.pipeline.sweep import sweep
 from batch.storage import Storage
 from batch.storage.queue import SqliteQueue
-from batch.worker.worker import Worker, poll, stop_on_signals
+from batch.worker.worker import Worker, stop_on_signals
 from emberline.protocol.batches import Batch
 from emberline.service import Service
 from emberline.settings import Settings
@@ -30,11 +30,11 @@ class LocalClient(DirectClient):
         dispatch_again(self._storage, batch.id)
         # The batch may have been begun with the same model in a folder of another name.
         settings = self._storage.settings.model_copy(update={"model_name": batch.model})
-        worker = Worker(self._storage, Service(settings), sole=True)
-        stop_on_signals(worker)
+        service, stopping = Service(settings), asyncio.Event()
+        stop_on_signals(stopping)
         watching = asyncio.create_task(watch(self, batch))
-        watching.add_done_callback(lambda _: worker.stopping.set())
-        await poll(worker)
-        worker.service.backend.close()
+        watching.add_done_callback(lambda _: stopping.set())
+        await Worker(self._storage, service, stopping, sole=True).poll()
+        service.backend.close()
         if watching.done():
             watching.result()

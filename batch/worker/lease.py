@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 
-from batch.pipeline.ledger import Ending, Result
+from batch.pipeline.ledger import Ending
 from batch.pipeline.shard_log import Part, ShardLog
 from batch.storage import Storage
 from batch.worker import in_thread
@@ -22,10 +22,6 @@ class Lease:
         self._lost = False
         self.blame = log.last.blame
         self.results = dict(log.results)  # saved or not
-
-    def add(self, result: Result) -> None:
-        self.results[result.line] = result
-        self.blame = self.blame.cleared()
 
     @property
     def needs_saving(self) -> bool:

@@ -66,9 +66,46 @@ class Rounds:
         self._before_charge: Blame | None = None
         self._outage: Unavailable | None = None
         self._last_failure = ""
-        self.round_began: float | None = None  # on the event loop's clock
+        self._round_began: float | None = None  # on the event loop's clock
 
-    async def run(self, on_all_started: Callable[[], None]) -> None:
+    async def run(
+        self,
+        deadline: float,
+        stopping: asyncio.Event,
+        save_interval: Callable[[], float],
+        on_all_started: Callable[[], None],
+    ) -> None:
+        """Runs and saves lines until all have a result, the event loop's clock says `deadline`, or a stop."""
+        halfway = (asyncio.get_running_loop().time() + deadline) / 2
+        rounds = asyncio.create_task(self._run_rounds(on_all_started))
+        try:
+            await self._save_meanwhile(rounds, deadline, stopping, save_interval)
+        except Exception:
+            self._excuse()
+            raise
+        # A round is blamed for missing the deadline only if it had at least half of the time.
+        if stopping.is_set() or (self._round_began or 0) > halfway:
+            self._excuse()
+
+    async def _save_meanwhile(
+        self, rounds: asyncio.Task[None], deadline: float, stopping: asyncio.Event, pause: Callable[[], float]
+    ) -> None:
+        tasks = [rounds, asyncio.create_task(stopping.wait())]
+        try:
+            while (left := deadline - asyncio.get_running_loop().time()) > 0:
+                done, _ = await asyncio.wait(tasks, timeout=min(left, pause()), return_when="FIRST_COMPLETED")
+                if done:
+                    break
+                if self._lease.needs_saving:
+                    await self._lease.save()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        if not rounds.cancelled():
+            rounds.result()
+
+    async def _run_rounds(self, on_all_started: Callable[[], None]) -> None:
         """Returns when every line has a result. Raises `Unavailable` when the backend is to blame."""
         lease = self._lease
         while True:
@@ -85,11 +122,11 @@ class Rounds:
                     await self._run_apart(group, todo[:width], width)
             if self._outage:
                 raise self._outage
-            self.round_began = None
+            self._round_began = None
 
-    def excuse(self) -> None:
+    def _excuse(self) -> None:
         """Take back the charge for the round under way, which is not its lines' fault."""
-        if self.round_began is not None and self._before_charge and self._lease.blame.strikes:
+        if self._round_began is not None and self._before_charge and self._lease.blame.strikes:
             self._lease.blame = self._before_charge
 
     def _todo(self) -> list[int]:
@@ -119,7 +156,7 @@ class Rounds:
     async def _charge(self, width: int | None, lines: list[int]) -> None:
         self._before_charge, self._last_failure = self._lease.blame, ""
         self._lease.blame = self._lease.blame.charged(width, lines)
-        self.round_began = asyncio.get_running_loop().time()
+        self._round_began = asyncio.get_running_loop().time()
         await self._lease.save()
 
     async def _answer(self, line: int) -> None:
@@ -138,5 +175,6 @@ class Rounds:
             log.warning("Line %d of the shard will be tried again: %s", line, error, exc_info=unforeseen)
 
     def _add(self, result: Result) -> None:
-        self._lease.add(result)
+        self._lease.results[result.line] = result
+        self._lease.blame = self._lease.blame.cleared()
         metrics.batch_lines.add("completed" if result.succeeded else "failed")

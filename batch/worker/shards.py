@@ -111,46 +111,23 @@ class ShardRunner:
     ) -> None:
         lease = Lease(self._storage, work.log)
         rounds = Rounds(self._service, self._slots, lease, work.order, work.manifest.endpoint, lines)
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + deadline - self._storage.clock()
-        halfway = (loop.time() + deadline) / 2
+        deadline += asyncio.get_running_loop().time() - self._storage.clock()
         await lease.save()
-        try:
-            await self._run_saving(lease, asyncio.create_task(rounds.run(on_all_started)), deadline)
-        except Exception:
-            self._met_outage = True
-            rounds.excuse()
-            await lease.release()  # raises Lost, if that was the matter
-            raise
-        self._met_outage = False
-        if len(lease.results) == len(lines):
-            await lease.complete()
-            log.info("Finished shard %d, with %d lines", work.log.shard, len(lines))
-            return
-        # A round counts as outlasting the deadline only if it had a fair share of the time.
-        if self._stopping.is_set() or (rounds.round_began or 0) > halfway:
-            rounds.excuse()
-        await lease.release()
-
-    async def _run_saving(self, lease: Lease, rounds: asyncio.Task[None], deadline: float) -> None:
-        """Save now and then, until the rounds are over, the deadline comes or the worker stops."""
-        tasks = [rounds, asyncio.create_task(self._stopping.wait())]
         self._slots.shards_held += 1
         try:
-            while (left := deadline - asyncio.get_running_loop().time()) > 0:
-                pause = min(left, self._save_interval())
-                done, _ = await asyncio.wait(tasks, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
-                if done:
-                    break
-                if lease.needs_saving:
-                    await lease.save()
+            await rounds.run(deadline, self._stopping, self._save_interval, on_all_started)
+        except Exception:
+            self._met_outage = True
+            await lease.release()  # raises LeaseLost, if that was the failure
+            raise
         finally:
             self._slots.shards_held -= 1
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        if not rounds.cancelled():
-            rounds.result()
+        self._met_outage = False
+        if len(lease.results) < len(lines):
+            await lease.release()
+            return
+        await lease.complete()
+        log.info("Finished shard %d, with %d lines", work.log.shard, len(lines))
 
     def _save_interval(self) -> float:
         if self._sole:

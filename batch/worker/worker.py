@@ -1,4 +1,4 @@
-"""Deals with one delivery, whether a poll or Lambda brought it."""
+"""The batch worker: handles each queue message, whether it polled for it or Lambda delivered it."""
 
 import asyncio
 import logging
@@ -21,7 +21,6 @@ from batch.worker.shards import ShardRunner
 from emberline import logs
 from emberline.protocol.errors import InvalidRequest, Unavailable
 from emberline.service import Service
-from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -35,21 +34,32 @@ _PAUSE_AFTER_FAULT_SECONDS = 2
 class Worker:
     """A `sole` worker knows that all others are dead: it ignores their claims."""
 
-    def __init__(self, storage: Storage, service: Service, *, sole: bool = False) -> None:
-        self.storage = storage
-        self.service = service
-        self.stopping = asyncio.Event()
+    def __init__(
+        self, storage: Storage, service: Service, stopping: asyncio.Event, *, sole: bool = False
+    ) -> None:
+        self._storage = storage
+        self._service = service
+        self._stopping = stopping
         # A little more than the engine runs, so that it stays full while the next shard is fetched.
         self._slots = Slots(math.ceil(storage.settings.max_running * 1.25))
-        self._shards = ShardRunner(storage, service, self._slots, self.stopping, sole=sole)
+        self._shards = ShardRunner(storage, service, self._slots, self._stopping, sole=sole)
         self._job_slots = asyncio.Semaphore(_JOBS_AT_ONCE)
+
+    async def poll(self) -> None:
+        """Takes messages until `stopping` is set, and then saves and releases the shards that it holds."""
+        jobs, work = self._storage.jobs, self._storage.work
+        async with asyncio.TaskGroup() as group:
+            if jobs is not work:
+                group.create_task(self._poll(jobs, group))
+            await unless_stopped(self._service.backend.wait_until_ready(), self._stopping)
+            await self._poll(work, group)
 
     async def handle(
         self, delivery: Delivery, deadline: float = math.inf, on_room: Callable[[], None] = lambda: None
     ) -> bool:
         """True if the message may be deleted. `on_room` is called once the worker could take another."""
         keep_hidden = asyncio.create_task(self._keep_hidden(delivery))
-        again_in: float | None = min(_RETRY_SECONDS, self.storage.settings.lease_seconds)
+        again_in: float | None = min(_RETRY_SECONDS, self._storage.settings.lease_seconds)
         with logs.fields():  # which `_act` fills in
             try:
                 again_in = await self._act(delivery.body, deadline, on_room)
@@ -64,7 +74,30 @@ class Worker:
         return again_in is None
 
     async def postpone(self, delivery: Delivery) -> None:
-        await self._hide(delivery, self.storage.settings.lease_seconds)
+        await self._hide(delivery, self._storage.settings.lease_seconds)
+
+    async def _poll(self, queue: Queue, group: asyncio.TaskGroup) -> None:
+        while not self._stopping.is_set():
+            try:
+                delivery = await in_thread(queue.receive, self._storage.settings.lease_seconds)
+                if delivery and self._stopping.is_set():
+                    await in_thread(queue.hide, delivery.receipt, 0)
+                elif delivery:
+                    has_room = asyncio.Event()
+                    group.create_task(self._consume(delivery, has_room))
+                    await has_room.wait()
+            except Exception as error:
+                log.warning("The queue could not be read: %s", error)
+                await asyncio.sleep(_PAUSE_AFTER_FAULT_SECONDS)
+
+    async def _consume(self, delivery: Delivery, has_room: asyncio.Event) -> None:
+        try:
+            if await self.handle(delivery, on_room=has_room.set):
+                await in_thread(delivery.queue.delete, delivery.receipt)
+        except Exception as error:
+            log.warning("A message could not be deleted, and will come again: %s", error)
+        finally:
+            has_room.set()
 
     async def _act(self, body: str, deadline: float, on_room: Callable[[], None]) -> float | None:
         try:
@@ -81,15 +114,15 @@ class Worker:
                 on_room()
                 await in_thread(self._do_job, message)
         except InvalidRequest as error:
-            key = await in_thread(reject_message, self.storage, body, error)
+            key = await in_thread(reject_message, self._storage, body, error)
             log.warning("Set a message aside as %s: %s", key, error.code)
         return None
 
     def _attempts_to_plan(self, message: Message) -> Attempts:
         if isinstance(message, Advance):
-            ledger = Ledger(self.storage.store, message.batch_id)
+            ledger = Ledger(self._storage.store, message.batch_id)
             if not ledger.manifest():
-                return Attempts.read(self.storage, ledger)
+                return Attempts.read(self._storage, ledger)
         return Attempts()
 
     @asynccontextmanager
@@ -103,15 +136,15 @@ class Worker:
 
     def _do_job(self, message: Advance | RequestJob | FileJob | list[InboxEvent]) -> None:
         if isinstance(message, Advance):
-            advance(self.storage, message.batch_id)
+            advance(self._storage, message.batch_id)
         elif isinstance(message, list):
             for event in message:
-                start_inbox_batch(self.storage, event)
+                start_inbox_batch(self._storage, event)
         else:
-            start_job(self.storage, message)
+            start_job(self._storage, message)
 
     async def _keep_hidden(self, delivery: Delivery) -> None:
-        lease = self.storage.settings.lease_seconds
+        lease = self._storage.settings.lease_seconds
         while True:
             await asyncio.sleep(lease * 0.6)
             await self._hide(delivery, lease)
@@ -123,30 +156,18 @@ class Worker:
             log.warning("A message could not be hidden: %s", error)
 
 
-def work_until_signalled(settings: Settings) -> None:
-    worker = Worker(Storage.open(settings), Service(settings))
-
+def work_until_signalled(storage: Storage, service: Service) -> None:
     async def work() -> None:
-        stop_on_signals(worker)
-        await asyncio.gather(poll(worker), keep_sweeping(worker.storage, worker.stopping))
+        stop_on_signals(stopping := asyncio.Event())
+        await asyncio.gather(Worker(storage, service, stopping).poll(), keep_sweeping(storage, stopping))
 
     asyncio.run(work())
-    worker.service.backend.close()
+    service.backend.close()
 
 
-def stop_on_signals(worker: Worker) -> None:
+def stop_on_signals(stopping: asyncio.Event) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, worker.stopping.set)
-
-
-async def poll(worker: Worker) -> None:
-    """Take messages until `worker.stopping` is set, then hand on what is held."""
-    storage = worker.storage
-    async with asyncio.TaskGroup() as group:
-        if storage.jobs is not storage.work:
-            group.create_task(_poll(worker, storage.jobs, group))
-        await unless_stopped(worker.service.backend.wait_until_ready(), worker.stopping)
-        await _poll(worker, storage.work, group)
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
 
 async def keep_sweeping(storage: Storage, stopping: asyncio.Event) -> None:
@@ -156,31 +177,6 @@ async def keep_sweeping(storage: Storage, stopping: asyncio.Event) -> None:
         except Exception as error:
             log.warning("The sweep failed: %s", error)
         await unless_stopped(asyncio.sleep(min(_SWEEP_SECONDS, storage.settings.lease_seconds)), stopping)
-
-
-async def _poll(worker: Worker, queue: Queue, group: asyncio.TaskGroup) -> None:
-    while not worker.stopping.is_set():
-        try:
-            delivery = await in_thread(queue.receive, worker.storage.settings.lease_seconds)
-            if delivery and worker.stopping.is_set():
-                await in_thread(queue.hide, delivery.receipt, 0)
-            elif delivery:
-                has_room = asyncio.Event()
-                group.create_task(_consume(worker, delivery, has_room))
-                await has_room.wait()
-        except Exception as error:
-            log.warning("The queue could not be read: %s", error)
-            await asyncio.sleep(_PAUSE_AFTER_FAULT_SECONDS)
-
-
-async def _consume(worker: Worker, delivery: Delivery, has_room: asyncio.Event) -> None:
-    try:
-        if await worker.handle(delivery, on_room=has_room.set):
-            await in_thread(delivery.queue.delete, delivery.receipt)
-    except Exception as error:
-        log.warning("A message could not be deleted, and will come again: %s", error)
-    finally:
-        has_room.set()
 
 
 async def unless_stopped(waiting: Awaitable[T], stopping: asyncio.Event) -> T | None:

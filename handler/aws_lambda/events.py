@@ -27,23 +27,24 @@ _HAND_OFF_SECONDS = 10
 
 
 class LambdaFunction:
-    def __init__(self, worker: Worker) -> None:
-        self.worker = worker
+    def __init__(self, storage: Storage, service: Service) -> None:
+        self.storage, self.service, self.stopping = storage, service, asyncio.Event()
+        self._worker = Worker(storage, service, self.stopping)
         self.most_batch_calls = math.inf  # the other call slots stay free for live traffic
         self._batch_calls = 0
-        name = worker.storage.settings.cloudwatch_metrics and os.environ.get("AWS_LAMBDA_FUNCTION_NAME")
-        self._after_call = CloudWatchMetrics(worker.service, name).flush if name else lambda: None
+        name = storage.settings.cloudwatch_metrics and os.environ.get("AWS_LAMBDA_FUNCTION_NAME")
+        self._after_call = CloudWatchMetrics(service, name).flush if name else lambda: None
 
     @classmethod
     def open(cls, *, raise_load_errors: bool = False) -> Self:
         logs.configure(settings := load_settings())
         settings = with_secret_key(settings)
         warn_of_short_keys(settings)
-        return cls(Worker(Storage.open(settings), Service(settings, raise_load_errors=raise_load_errors)))
+        return cls(Storage.open(settings), Service(settings, raise_load_errors=raise_load_errors))
 
     @cached_property
     def http(self) -> Mangum:
-        app = create_app(self.worker.service, self.worker.storage, exposed=True, after_call=self._after_call)
+        app = create_app(self.service, self.storage, exposed=True, after_call=self._after_call)
         return Mangum(app, lifespan="off")
 
     async def background(self, event: Event, context: Any) -> Event:
@@ -56,9 +57,9 @@ class LambdaFunction:
 
     async def _work(self, event: Event, context: Any) -> Event:
         seconds = context.get_remaining_time_in_millis() / 1000
-        deadline = self.worker.storage.clock() + seconds - min(_HAND_OFF_SECONDS, seconds / 4)
+        deadline = self.storage.clock() + seconds - min(_HAND_OFF_SECONDS, seconds / 4)
         if _is_schedule(event):
-            await in_thread(sweep, self.worker.storage, deadline)
+            await in_thread(sweep, self.storage, deadline)
             return {}
         records = event["Records"]
         done = await self._handle([self._delivery(record) for record in records], deadline)
@@ -67,16 +68,16 @@ class LambdaFunction:
 
     async def _handle(self, deliveries: list[Delivery], deadline: float) -> list[bool]:
         if self._batch_calls >= self.most_batch_calls:
-            await asyncio.gather(*map(self.worker.postpone, deliveries))
+            await asyncio.gather(*map(self._worker.postpone, deliveries))
             return [False] * len(deliveries)
         self._batch_calls += 1
         try:
-            return await asyncio.gather(*(self.worker.handle(delivery, deadline) for delivery in deliveries))
+            return await asyncio.gather(*(self._worker.handle(delivery, deadline) for delivery in deliveries))
         finally:
             self._batch_calls -= 1
 
     def _delivery(self, record: Event) -> Delivery:
-        storage = self.worker.storage
+        storage = self.storage
         name = record.get("eventSourceARN", "").rpartition(":")[2]
         from_work = (storage.settings.work_queue_url or "").endswith(f"/{name}")
         return Delivery(storage.work if from_work else storage.jobs, record["body"], record["receiptHandle"])

@@ -35,19 +35,19 @@ async def _run(api: RuntimeApi, managed_slots: int) -> None:
         function = LambdaFunction.open(raise_load_errors=bool(managed_slots))
         # Managed Instances allow 900 s for this. An ordinary function has 10, and leaves it to a call.
         if managed_slots:
-            await function.worker.service.backend.wait_until_ready()
+            await function.service.backend.wait_until_ready()
     except Exception as error:
         await api.post_error("init/error", error)
         raise
     slots = managed_slots or 1
     function.most_batch_calls = max(1, slots - max(1, slots // 4))
-    stop_on_signals(function.worker)
+    stop_on_signals(function.stopping)
     await asyncio.gather(*(_serve_slot(api, function) for _ in range(slots)))
-    function.worker.service.backend.close()
+    function.service.backend.close()
 
 
 async def _serve_slot(api: RuntimeApi, function: LambdaFunction) -> None:
-    stopping = function.worker.stopping
+    stopping = function.stopping
     while not stopping.is_set() and (invocation := await unless_stopped(api.next(), stopping)):
         try:
             await _answer(function, invocation)

@@ -12,7 +12,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from batch.storage import Storage, check_storage
-from batch.worker.worker import Worker, keep_sweeping, poll
+from batch.worker.worker import Worker, keep_sweeping
 from emberline.protocol.errors import SetupError, Unavailable
 from emberline.service import Service
 from emberline.settings import Settings
@@ -71,27 +71,28 @@ class Server(uvicorn.Server):
         app = create_app(service, storage)
         http = IdleTimeoutProtocol.with_timeout(storage.settings.stall_seconds)
         super().__init__(uvicorn.Config(app, http=http, lifespan="off", log_config=None, log_level="warning"))
-        self._worker = Worker(storage, service)
+        self._service, self._storage, self._stopping = service, storage, asyncio.Event()
         self._with_worker = with_worker
         self._loops: list[asyncio.Task[None]] = []
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        worker = self._worker
         with suppress(Unavailable):  # loading the model will say what is wrong
-            worker.service.fingerprinter.look_at_files()
+            self._service.fingerprinter.look_at_files()
         await super().startup(sockets)
-        worker.service.backend.start()
-        self._loops.append(asyncio.create_task(keep_sweeping(worker.storage, worker.stopping)))
+        self._service.backend.start()
+        self._loops.append(asyncio.create_task(keep_sweeping(self._storage, self._stopping)))
         if self._with_worker:
-            self._loops.append(asyncio.create_task(poll(worker)))
+            self._loops.append(
+                asyncio.create_task(Worker(self._storage, self._service, self._stopping).poll())
+            )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        seconds = self._worker.storage.settings.drain_seconds
+        seconds = self._storage.settings.drain_seconds
         log.info("Stopping: %d call(s) under way have %d s to finish", len(self.server_state.tasks), seconds)
-        self._worker.stopping.set()  # shards are handed on while live calls finish
+        self._stopping.set()  # shards are handed on while live calls finish
         asyncio.get_running_loop().call_later(seconds, self._hang_up)
         await asyncio.gather(super().shutdown(sockets), *self._loops)
-        self._worker.service.backend.close()
+        self._service.backend.close()
 
     def _hang_up(self) -> None:
         """Clients take this for an error, and it cancels the work as any disconnect does."""

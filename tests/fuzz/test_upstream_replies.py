@@ -78,7 +78,7 @@ def test_a_batch_ends_with_one_row_for_its_line(reply):
         )
 
     async def work():
-        worker = Worker(storage, relay(answer))
+        worker = Worker(storage, relay(answer), asyncio.Event())
         for queue in (storage.jobs, storage.work):
             assert await worker.handle(queue.receive(60))
 

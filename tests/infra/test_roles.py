@@ -75,7 +75,7 @@ class Deployed:
                 patch.setenv(name, value)
             with self.recording():
                 self.function = LambdaFunction.open()
-        self.settings = settings = self.function.worker.storage.settings
+        self.settings = settings = self.function.storage.settings
         mapped = {"JobsMapping": settings.queue_url, "WorkMapping": settings.work_queue_url}
         self.queues = [
             Aws(None, cloud.client("sqs"), "", url) for name, url in mapped.items() if name in resources
@@ -86,7 +86,7 @@ class Deployed:
         with self.recording():
             if not settings.gpu_function:
                 files.locate(settings)
-                self.function.worker.service.backend = EchoBackend()
+                self.function.service.backend = EchoBackend()
 
     @contextmanager
     def recording(self):
@@ -151,9 +151,9 @@ def use_every_way_in(cloud, aws, functions):
     )
     cloud.replies["UploadPart"] = ClientError({"Error": {"Code": "SlowDown"}}, "UploadPart")
     with front.recording(), pytest.raises(Unavailable):
-        front.function.worker.storage.store.write_stream("files/torn", [bytes(9 * 2**20)])
+        front.function.storage.store.write_stream("files/torn", [bytes(9 * 2**20)])
     client.files.delete(large.id)
-    storage = front.function.worker.storage
+    storage = front.function.storage
     later = storage.now() + 90 * DAY
     object.__setattr__(storage, "clock", lambda: later)
     front.background(SCHEDULE)

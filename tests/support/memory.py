@@ -128,7 +128,7 @@ def drain(storage, *queues, most=10_000):
     """Handle the visible messages one at a time, until there are none."""
 
     async def work():
-        worker = Worker(storage, Service(storage.settings, EchoBackend()))
+        worker = Worker(storage, Service(storage.settings, EchoBackend()), asyncio.Event())
         for _ in range(most):
             deliveries = (queue.receive(60) for queue in queues or (storage.jobs, storage.work))
             if (delivery := next(filter(None, deliveries), None)) is None:

@@ -113,7 +113,7 @@ def test_a_suspect_file_waits_until_the_worker_runs_no_line(storage, reader):
             await asyncio.sleep(0.3)
             reads_meanwhile.append(reader.reads)
 
-        worker = Worker(storage, Service(storage.settings, EchoBackend(take_a_while)))
+        worker = Worker(storage, Service(storage.settings, EchoBackend(take_a_while)), asyncio.Event())
         shard = asyncio.create_task(worker.handle(storage.work.receive(60)))
         await started.wait()
         await asyncio.gather(shard, worker.handle(storage.jobs.receive(60)))

@@ -13,7 +13,7 @@ from batch.api.batches import Batches
 from batch.storage import DAY, Storage
 from batch.storage.files import Files, content_key
 from batch.worker import in_thread
-from batch.worker.worker import Worker, keep_sweeping, poll
+from batch.worker.worker import Worker, keep_sweeping
 from emberline.backends.relay import RelayBackend
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import ApiError, Conflict, Unavailable
@@ -181,7 +181,7 @@ class World:
         self.work = self.jobs if schedule.shared_queue else UnreliableQueue(self)
         self.observer = Storage(self.settings, self.store, self.jobs, self.work, self.clock)
         self.moments, self.faults, self.generated = itertools.count(), Counter(), Counter()
-        self.skipped, self.workers, self.cancel_accepted = 0, [], False
+        self.skipped, self.stop_signals, self.cancel_accepted = 0, [], False
         self.statuses, self.rows_seen = [], set()
         self.deadly_key, self.deadly_batches = None, []
         self.texts = [schedule.odd_lines.get(n, f"text {n}") for n in range(schedule.lines)]
@@ -276,29 +276,33 @@ class World:
         self.skipped += DAY
 
     async def _terminate(self):
-        for worker in self.workers:
-            worker.stopping.set()
+        for stopping in self.stop_signals:
+            stopping.set()
 
     async def _keep_a_worker(self):
         while True:
             process = Process(self)
-            self.workers.append(worker := Worker(process.storage, Service(self.settings, process.backend())))
-            taking = self._as_lambda(worker) if self.schedule.under_lambda else poll(worker)
-            process.task = asyncio.gather(taking, keep_sweeping(process.storage, worker.stopping))
+            service = Service(self.settings, process.backend())
+            if self.schedule.under_lambda:
+                function = LambdaFunction(process.storage, service)
+                stopping, taking = function.stopping, self._as_lambda(function)
+            else:
+                stopping = asyncio.Event()
+                taking = Worker(process.storage, service, stopping).poll()
+            self.stop_signals.append(stopping)
+            process.task = asyncio.gather(taking, keep_sweeping(process.storage, stopping))
             await asyncio.wait([process.task])
             assert process.dead or process.task.result()
             await asyncio.sleep(self.rng.uniform(1, 10))
 
-    async def _as_lambda(self, worker):
-        while not worker.stopping.is_set():
+    async def _as_lambda(self, function):
+        while not function.stopping.is_set():
             await asyncio.sleep(1)
             for queue in (self.jobs, self.work):
                 if delivery := queue.receive(LAMBDA_SECONDS + 10):
                     record = {"messageId": "1", "body": delivery.body, "receiptHandle": delivery.receipt}
                     began = self.loop.time()
-                    reply = await LambdaFunction(worker).background(
-                        {"Records": [record]}, context(LAMBDA_SECONDS)
-                    )
+                    reply = await function.background({"Records": [record]}, context(LAMBDA_SECONDS))
                     self.faults["deadline"] += self.loop.time() - began > LAMBDA_SECONDS - 11
                     if not reply["batchItemFailures"]:
                         queue.delete(delivery.receipt)

@@ -10,7 +10,7 @@ from batch.api.batches import Batches
 from batch.storage import Storage
 from batch.storage.messages import parse_message
 from batch.worker import in_thread
-from batch.worker.worker import Worker, poll
+from batch.worker.worker import Worker
 from emberline.protocol.errors import Unavailable
 from emberline.service import Service
 from tests.support.batches import line, numbered
@@ -45,8 +45,8 @@ def test_the_same_holds_for_a_real_worker_and_a_model_that_answers_at_once(where
         run[text == "urgent"] += 1
 
     async def lines_run_meanwhile():
-        worker = Worker(storage, Service(storage.settings, EchoBackend(count)))
-        working = asyncio.create_task(poll(worker))
+        worker = Worker(storage, Service(storage.settings, EchoBackend(count)), stopping := asyncio.Event())
+        working = asyncio.create_task(worker.poll())
         while run[False] < 8000:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         short = await in_thread(submit, storage, FIVE)
@@ -54,7 +54,7 @@ def test_the_same_holds_for_a_real_worker_and_a_model_that_answers_at_once(where
         while not (await in_thread(status, storage, short)).has_ended:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         meanwhile = run[False] - before
-        worker.stopping.set()
+        stopping.set()
         await working
         return meanwhile
 
@@ -77,7 +77,7 @@ def test_a_lone_batch_fills_every_worker_and_keeps_few_shards_waiting(ahead):
                 started.set()
                 await asyncio.Future()
 
-            worker = Worker(storage, Service(storage.settings, EchoBackend(hang)))
+            worker = Worker(storage, Service(storage.settings, EchoBackend(hang)), asyncio.Event())
             held.append(asyncio.create_task(worker.handle(storage.work.receive(60))))
             await started.wait()
 
@@ -115,7 +115,7 @@ def test_an_outage_does_not_queue_a_whole_batch():
 
     async def outage_and_recovery():
         nonlocal is_down
-        worker = Worker(storage, Service(storage.settings, EchoBackend(fail_while_down)))
+        worker = Worker(storage, Service(storage.settings, EchoBackend(fail_while_down)), asyncio.Event())
         await take_all(worker)
         queued, is_down = storage.work.depth(), False
         storage.clock.now += 10
