@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from batch.api.idempotency import claim_call, claim_name
-from batch.api.inputs import InputLocation, find_input
+from batch.api.inputs import find_input
 from batch.pipeline.advance import launch
-from batch.pipeline.ledger import ORDERS, Ledger, Order
+from batch.pipeline.ledger import ORDERS, InputLocation, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.status import current_status, read_progress
 from batch.storage import DAY, Storage, ids

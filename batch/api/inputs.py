@@ -1,28 +1,12 @@
 """Which object a batch reads, and which objects it may."""
 
-from typing import BinaryIO
-
-from pydantic import BaseModel
-
-from batch.storage import Storage, open_store
+from batch.pipeline.ledger import InputLocation
+from batch.storage import Storage
 from batch.storage.files import Files, check_size, content_key
-from batch.storage.store import Store, is_safe_key
+from batch.storage.store import is_safe_key
 from emberline.protocol.errors import Forbidden, NotFound
 
 INBOX = "inbox/"
-
-
-class InputLocation(BaseModel, frozen=True):
-    key: str
-    name: str  # tells the format
-    root: str | None = None  # an allow-listed place, or else the store itself
-    etag: str | None = None  # pins the version of an object that its owner can still replace
-
-    def store(self, storage: Storage) -> Store:
-        return open_store(self.root) if self.root else storage.store
-
-    def open(self, storage: Storage) -> BinaryIO:
-        return self.store(storage).open(self.key, self.etag)
 
 
 def find_input(storage: Storage, name: str, param: str) -> InputLocation:

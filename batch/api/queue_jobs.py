@@ -7,15 +7,15 @@ from typing import Any
 
 from batch.api.batches import check_endpoint, new_order
 from batch.api.idempotency import claim_name, named_order
-from batch.api.inputs import INBOX, InputLocation, find_input
+from batch.api.inputs import INBOX, find_input
 from batch.pipeline.advance import launch
-from batch.pipeline.ledger import Order
+from batch.pipeline.ledger import InputLocation, Order
 from batch.storage import Storage, ids
 from batch.storage.files import Files
 from batch.storage.messages import JOB_ID, FileJob, InboxEvent, RequestJob
 from batch.storage.records import Record
 from batch.storage.store import is_safe_key
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.files import FileCreate
 

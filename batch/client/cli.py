@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from batch.client import commands
 from batch.storage import ids
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from emberline.flags import with_settings
 from emberline.protocol.errors import explain
 from emberline.settings import SERVER_ONLY, Settings

@@ -19,7 +19,7 @@ from batch.client.resume import Run
 from batch.client.staging import Staged, stage
 from batch.storage import Storage, ids
 from batch.tables.jsonl import dump_line
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from batch.tables.writers import check_writable
 from emberline.protocol.batches import Batch, BatchCreate
 from emberline.protocol.errors import SetupError

@@ -15,7 +15,8 @@ from batch.pipeline.validation import MAX_ERRORS, check_lines, find_endpoint
 from batch.storage.files import MAX_FILE_BYTES
 from batch.storage.store import chunks_of
 from batch.tables.jsonl import dump_line
-from batch.tables.requests import Recipe, read_requests
+from batch.tables.recipe import Recipe
+from batch.tables.requests import read_requests
 from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, line_too_long
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.models import ModelNames

@@ -1,21 +1,34 @@
 """The records of one batch, and where they lie. Its status follows from which of them exist."""
 
-from typing import Any, Literal, Self
+from typing import Any, BinaryIO, Literal, Self
 
 from pydantic import BaseModel
 
-from batch.api.inputs import InputLocation
+from batch.storage import Storage, open_store
 from batch.storage.ids import digest
 from batch.storage.records import Record
 from batch.storage.store import Store
 from batch.tables.jsonl import dump_line
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from emberline.protocol.batches import Batch, BatchError
 from emberline.protocol.models import ModelNames
 
 Ending = Literal["completed", "cancelled", "expired"]
 
 ORDERS, OPEN = "batches/", "open/"
+
+
+class InputLocation(BaseModel, frozen=True):
+    key: str
+    name: str  # tells the format
+    root: str | None = None  # an allow-listed place, or else the store itself
+    etag: str | None = None  # pins the version of an object that its owner can still replace
+
+    def store(self, storage: Storage) -> Store:
+        return open_store(self.root) if self.root else storage.store
+
+    def open(self, storage: Storage) -> BinaryIO:
+        return self.store(storage).open(self.key, self.etag)
 
 
 class Order(Record):

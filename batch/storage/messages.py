@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError,
 from batch.storage import ids
 from batch.storage.records import Record
 from batch.tables.jsonl import is_too_deep
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from batch.tables.rows import MAX_DEPTH
 from emberline.protocol.base import Text
 from emberline.protocol.errors import InvalidRequest

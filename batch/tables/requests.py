@@ -19,8 +19,6 @@ from batch.tables.rows import (
     list_names,
 )
 
-__all__ = ["Recipe", "read_requests"]
-
 # What a bare JSON row may set for its request. Its other keys, such as a label, are data.
 REQUEST_FIELDS = frozenset(
     """

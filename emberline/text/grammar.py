@@ -11,7 +11,6 @@ from typing import Any, Self
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 
-from emberline.engine.runner import LoadedModel
 from emberline.protocol.base import Priority, invalid, unsupported
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
@@ -190,9 +189,11 @@ def _literal(text: str) -> str:
 
 
 class Guides:
-    def __init__(self, vocabulary: Vocabulary, model: LoadedModel, *, calls_are_json: bool) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int], *, calls_are_json: bool
+    ) -> None:
         self._vocabulary = vocabulary
-        self._model = model
+        self._size, self._end_tokens = size, end_tokens
         self._calls_are_json = calls_are_json
         self._built: Grammars | None = None
         self._building = threading.Lock()
@@ -225,10 +226,7 @@ class Guides:
 
     def _grammars(self, param: str) -> Grammars:
         with self._building:
-            model = self._model
-            self._built = self._built or Grammars(
-                self._vocabulary, model.vocabulary_size, model.end_tokens, param
-            )
+            self._built = self._built or Grammars(self._vocabulary, self._size, self._end_tokens, param)
             return self._built
 
 

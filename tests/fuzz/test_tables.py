@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from batch.pipeline.validation import check_lines
 from batch.tables.jsonl import dump_line, read_jsonl
-from batch.tables.requests import Recipe, read_requests
+from batch.tables.recipe import Recipe
+from batch.tables.requests import read_requests
 from batch.tables.rows import Fault
 from emberline.protocol.models import ModelNames
 from tests.batch.tables.expanding import zipped

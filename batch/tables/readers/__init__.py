@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterator
 from enum import Enum, auto
 from functools import cached_property
 from itertools import islice
-from typing import BinaryIO
 
 from batch.tables.jsonl import parse_object
 from batch.tables.readers.delimited import read_delimited
@@ -42,18 +41,12 @@ class Format(Enum):
     PROMPTS = auto()
 
 
-def read_rows(
-    open_file: Callable[[], BinaryIO], name: str, *, wanted: Collection[str] = ()
-) -> Iterator[Row | Fault]:
-    """Gives the file's rows in order, and a fault for whatever cannot be read for certain.
-
-    `open_file` gives a fresh stream each time, which need not be seekable; its errors pass through.
-    `wanted` names columns that the caller would use, which helps to find a table's header.
-    """
-    return iter(RowReader(InputFile(open_file, name), wanted))
-
-
 class RowReader:
+    """Yields a file's rows in order, and a fault for whatever cannot be read with certainty.
+
+    `wanted` names the columns that the caller would use, which helps to find a table's header.
+    """
+
     def __init__(self, source: InputFile, wanted: Collection[str]) -> None:
         self._source = source
         self._wanted = wanted

@@ -37,7 +37,12 @@ class PromptBuilder:
         self._model = model
         self._role = settings.response_role
         self._format = ChatFormat(self.vocabulary, settings.chat_template)
-        self._guides = Guides(self.vocabulary, model, calls_are_json=self._format.calls_are_json)
+        self._guides = Guides(
+            self.vocabulary,
+            model.vocabulary_size,
+            model.end_tokens,
+            calls_are_json=self._format.calls_are_json,
+        )
 
     def role(self, request: ChatRequest) -> str:
         return role_of(request.messages[-1]) if request.continues else self._role

@@ -10,7 +10,7 @@ from batch.client.staging import stage
 from batch.pipeline.ledger import Result
 from batch.pipeline.status import Tally
 from batch.storage.messages import parse_message
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
 from emberline.service import ENDPOINTS

@@ -12,7 +12,7 @@ from batch.pipeline.advance import launch
 from batch.pipeline.sweep import sweep
 from batch.storage import DAY
 from batch.storage.files import Files
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from batch.tables.rows import MAX_DEPTH, MAX_LINE_BYTES
 from emberline.protocol.batches import BatchCreate
 from emberline.protocol.errors import Conflict, InvalidRequest, NotFound, Unavailable

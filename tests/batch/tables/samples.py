@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xlsxwriter
 
-from batch.tables.readers import read_rows
+from batch.tables.readers import RowReader
+from batch.tables.readers.input_file import InputFile
 from batch.tables.rows import Row
 
 TABLE = [
@@ -39,6 +40,10 @@ class Download(io.RawIOBase):
 def opener(data, error=None):
     data = data.encode() if isinstance(data, str) else data
     return lambda: io.BufferedReader(Download(data, error))
+
+
+def read_rows(open_file, name, wanted=()):
+    return iter(RowReader(InputFile(open_file, name), wanted))
 
 
 def read(data, name, wanted=()):

@@ -13,7 +13,7 @@ import pytest
 
 from batch.client import staging
 from batch.tables.readers import input_file, parquet, read_rows
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from batch.tables.rows import Row
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.models import ModelNames
@@ -42,7 +42,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (300 * 2**20, 300 * 2**20))
 resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
 
 from batch.client.staging import stage
-from batch.tables.requests import Recipe
+from batch.tables.recipe import Recipe
 from emberline.protocol.errors import InvalidRequest
 from tests.support.memory import drain, memory_storage
 

@@ -11,9 +11,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from batch.tables.readers import read_rows
 from batch.tables.rows import MAX_LINE_BYTES, Fault, Row
-from tests.batch.tables.samples import RECORDS, as_csv, as_jsonl, as_parquet, as_xlsx, opener, outline, read
+from tests.batch.tables.samples import (
+    RECORDS,
+    as_csv,
+    as_jsonl,
+    as_parquet,
+    as_xlsx,
+    opener,
+    outline,
+    read,
+    read_rows,
+)
 
 TEXTS = {
     "a.csv": as_csv(),

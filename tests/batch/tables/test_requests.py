@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from batch.tables.requests import Recipe, read_requests
+from batch.tables.recipe import Recipe
+from batch.tables.requests import read_requests
 from batch.tables.rows import Fault, Row
 from tests.batch.tables.samples import RECORDS, TABLE, as_csv, as_jsonl, as_parquet, as_xlsx, opener
 

@@ -5,9 +5,8 @@ import zipfile
 import openpyxl
 import pytest
 
-from batch.tables.readers import read_rows
 from batch.tables.readers.xlsx_numbers import show_number
-from tests.batch.tables.samples import RECORDS, as_xlsx, outline, read, workbook
+from tests.batch.tables.samples import RECORDS, as_xlsx, outline, read, read_rows, workbook
 
 
 def one_cell(write, **options):

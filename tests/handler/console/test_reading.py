@@ -7,8 +7,8 @@ import random
 
 import pytest
 
-from batch.tables.recipe import Template
-from batch.tables.requests import REQUEST_FIELDS, Recipe, read_requests
+from batch.tables.recipe import Recipe, Template
+from batch.tables.requests import REQUEST_FIELDS, read_requests
 from batch.tables.writers import write_table
 
 pytestmark = pytest.mark.slow
