@@ -1,60 +1,61 @@
-"""What this process has done, as plain numbers: counting costs one addition, and imports nothing.
+"""The process's metrics. `handler/http/metrics.py` serves them, and `cloudwatch.py` prints them on Lambda."""
 
-They are written on the event loop alone. `handler.http.metrics` spells them for Prometheus and CloudWatch.
-"""
-
-from bisect import bisect_left
-from collections import Counter, deque
+from collections import deque
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
-BUCKET_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_MOST_VALUES = 100  # that CloudWatch takes for one metric at a time
+if TYPE_CHECKING:
+    from prometheus_client import Histogram
 
+_BUCKET_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_MOST_VALUES = 100  # CloudWatch takes no more for one metric at a time
 
-class Count:
-    def __init__(self, name: str, meaning: str, *labels: str) -> None:
-        self.name, self.meaning, self.labels = name, meaning, labels
-        self.values: Counter[tuple[str, ...]] = Counter() if labels else Counter({(): 0})
-
-    def add(self, *labels: str, amount: int = 1) -> None:
-        self.values[labels] += amount
+arrival: ContextVar[float] = ContextVar("arrival")  # when the current call arrived, by `time.monotonic`
 
 
 class Timing:
-    def __init__(self, name: str, meaning: str) -> None:
-        self.name, self.meaning = name, meaning
-        self.buckets = [0] * (len(BUCKET_SECONDS) + 1)
-        self.sum = 0.0
+    """A histogram that also keeps its latest values, because CloudWatch takes values and not buckets."""
+
+    def __init__(self, histogram: "Histogram") -> None:
+        self._histogram = histogram
         self.recent: deque[float] = deque(maxlen=_MOST_VALUES)
 
-    def add(self, seconds: float) -> None:
-        self.buckets[bisect_left(BUCKET_SECONDS, seconds)] += 1
-        self.sum += seconds
+    def observe(self, seconds: float) -> None:
+        self._histogram.observe(seconds)
         self.recent.append(seconds)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        import prometheus_client as prometheus  # at the first use, so that it does not slow down the start
+
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = prometheus.CollectorRegistry()
+        counter = partial(prometheus.Counter, namespace="emberline", registry=self.registry)
+        self.requests = counter("requests", "HTTP calls that have ended.", ["route", "status"])
+        self.broken_streams = counter("broken_streams", "Streams that ended with an error, after their 200.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens that the engine has started on.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were found in the prefix cache.")
+        self.generated_tokens = counter("generated_tokens", "Tokens that the engine generated.")
+        self.batch_lines = counter("batch_lines", "Batch lines that this process ran.", ["outcome"])
+        histogram = partial(
+            prometheus.Histogram, namespace="emberline", registry=self.registry, buckets=_BUCKET_SECONDS
+        )
+        self.first_token_seconds = Timing(histogram("first_token_seconds", "Time to a call's first token."))
+        self.request_seconds = Timing(histogram("request_seconds", "Time to the end of a call's reply."))
+
+
+metrics = cache(Metrics)
 
 
 @dataclass(frozen=True)
 class Load:
-    """The built-in engine at one moment."""
+    """The state of the built-in engine at one moment."""
 
     running_sequences: int
     waiting_sequences: int
     kv_blocks_used: int
     kv_blocks: int
     kv_tokens: int
-
-
-arrival: ContextVar[float] = ContextVar("arrival")  # of the call under way, by `time.monotonic`
-
-requests = Count("requests", "HTTP calls that have ended.", "route", "status")
-broken_streams = Count("broken_streams", "Streams that ended with an error, after their 200.")
-prompt_tokens = Count("prompt_tokens", "Tokens of the prompts that the engine took up.")
-cached_tokens = Count("cached_tokens", "Of those, the ones found in the prefix cache.")
-generated_tokens = Count("generated_tokens", "Tokens that the engine made.")
-batch_lines = Count("batch_lines", "Batch lines that this process ran.", "outcome")
-first_token = Timing("first_token_seconds", "From a live call's arrival to its first token.")
-duration = Timing("request_seconds", "From a call's arrival to the end of its reply.")
-
-COUNTS = (requests, broken_streams, prompt_tokens, cached_tokens, generated_tokens, batch_lines)
-TIMINGS = (first_token, duration)

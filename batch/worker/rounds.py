@@ -8,7 +8,7 @@ from typing import Any
 from batch.pipeline.blame import STRIKES_ALONE, Blame
 from batch.pipeline.ledger import Line, Order, Result
 from batch.worker.lease import Lease
-from emberline import metrics
+from emberline.metrics import metrics
 from emberline.protocol.base import Priority
 from emberline.protocol.errors import ApiError, InvalidRequest, Unavailable
 from emberline.service import ENDPOINTS, Service
@@ -177,4 +177,4 @@ class Rounds:
     def _add(self, result: Result) -> None:
         self._lease.results[result.line] = result
         self._lease.blame = self._lease.blame.cleared()
-        metrics.batch_lines.add("completed" if result.succeeded else "failed")
+        metrics().batch_lines.labels("completed" if result.succeeded else "failed").inc()

@@ -148,14 +148,12 @@ class RelayBackend(Backend):
         return kind(f"{self._name} answered {response.status_code}: {error['message']}", code=_FAILED)
 
     async def _events(self, response: httpx2.Response, request: BackendRequest) -> Chunks:
-        rest = b""
-        async for piece in response.aiter_bytes():
-            *lines, rest = (rest + piece).split(b"\n")  # not aiter_lines, which also splits on U+2028
-            for data in (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")):
-                if data == b"[DONE]":
-                    return
-                if data:
-                    yield self._parse(data, request)
+        response.headers["content-type"] = "text/event-stream"  # not every server labels its stream
+        async for event in httpx2.EventSource(response, max_event_size=None):
+            if (data := event.data.strip()) == "[DONE]":
+                return
+            if data:
+                yield self._parse(data.encode(), request)
         raise self._broke_off("its stream ended early")
 
     def _parse(self, data: bytes, request: BackendRequest) -> Json:

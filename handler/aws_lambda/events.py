@@ -17,9 +17,9 @@ from emberline import logs
 from emberline.flags import load_settings
 from emberline.protocol.errors import InvalidRequest
 from emberline.service import Service
+from handler.aws_lambda.cloudwatch import CloudWatchMetrics
 from handler.http.app import create_app
 from handler.http.auth import warn_of_short_keys, with_secret_key
-from handler.http.metrics import CloudWatchMetrics
 
 Event = dict[str, Any]
 

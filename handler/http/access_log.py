@@ -10,7 +10,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batch.storage import ids
-from emberline import logs, metrics
+from emberline import logs
+from emberline.metrics import arrival, metrics
 from handler.http.errors import CALLER_LEFT, as_api_error, error_response
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class AccessLog:
                 message["headers"] = [*message.get("headers", []), (b"x-request-id", request_id.encode())]
             await send(message)
 
-        metrics.arrival.set(arrived)
+        arrival.set(arrived)
         with logs.fields(request_id=request_id):
             try:
                 await self._app(scope, receive, send_with_id)
@@ -64,8 +65,8 @@ def _record(scope: Scope, status: int, seconds: float) -> None:
     route = getattr(scope.get("route"), "path", "other")  # never the path itself: labels must be few
     if route in _PROBES:
         return
-    metrics.requests.add(route, str(status))
-    metrics.duration.add(seconds)
+    metrics().requests.labels(route, str(status)).inc()
+    metrics().request_seconds.observe(seconds)
     if ids.is_id(ids.BATCH, batch_id := scope.get("path_params", {}).get("batch_id", "")):
         logs.note(batch_id=batch_id)
     logs.note(status=status, seconds=round(seconds, 3))

@@ -4,37 +4,40 @@ import asyncio
 import json
 import re
 from array import array
+from collections.abc import Awaitable
 from itertools import accumulate, islice
 from tempfile import SpooledTemporaryFile
 
 from starlette.datastructures import Headers
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batch.storage.files import MAX_FILE_BYTES
 from batch.tables.rows import MAX_DEPTH
 from emberline.protocol.errors import InvalidRequest, RequestTimeout, TooLarge
 from emberline.settings import Settings
-from handler.http.errors import error_response
+from handler.http.errors import body_too_large, error_response
 
 MAX_VALUES = 500_000  # parsed, each takes up to a hundred times its bytes
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**20
 
 _SPOOL_BYTES = 2**20
-_TAKES_FILES = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
 _MOST_SEARCHED = 100_000
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one level in, one level out
 
 
 class BodyLimits:
-    """Reads a body only when the route asks for it, so a route that takes none buffers none.
+    """Applies FastAPI's size limit, which the file routes raise, and adds a read time-out and JSON checks.
 
-    A file streams through on its way to the disk. Any other body is read whole, and then checked.
+    A body is read only when the route asks for it. A file streams through to the disk, and any other body
+    is read whole and then checked.
     """
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._settings = settings
+        self._stall_seconds = settings.stall_seconds
+        self._size_limited = RequestBodyLimitMiddleware(self._check_and_call, settings.max_body_mb * 2**20)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Only POST routes take a body. A streamed reply to a GET calls `receive` too, but only to
@@ -42,29 +45,36 @@ class BodyLimits:
         if scope["type"] != "http" or scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
-        headers = Headers(scope=scope)
-        is_form = headers.get("content-type", "").lower().startswith("multipart/form-data")
-        is_file = is_form and _TAKES_FILES.fullmatch(scope["path"])
-        most = MAX_FORM_BYTES if is_file else self._settings.max_body_mb * 2**20
-        body = _Body(receive, most, self._settings.stall_seconds)
-        try:
-            if (declared := headers.get("content-length", "")).isdecimal():
-                body.check_size(int(declared))
-        except TooLarge as refusal:
-            await error_response(refusal)(scope, receive, send)
-        else:
-            await self._app(scope, body.receive_piece if is_file else body.receive_whole, send)
+        is_replaced = False
+
+        async def send_in_envelope(message: Message) -> None:
+            """The size limit answers in plain text, where clients expect OpenAI's error object."""
+            nonlocal is_replaced
+            if (
+                message.get("status") == 413
+                and Headers(raw=message["headers"])["content-type"][:5] == "text/"
+            ):
+                is_replaced = True
+                await error_response(body_too_large(scope))(scope, receive, send)
+            elif not is_replaced:
+                await send(message)
+
+        await self._size_limited(scope, receive, send_in_envelope)
+
+    async def _check_and_call(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = _Body(receive, self._stall_seconds)
+
+        def receive_checked() -> Awaitable[Message]:
+            is_file = getattr(scope.get("route"), "max_body_size", None) is not None
+            return body.receive_piece() if is_file else body.receive_whole()
+
+        await self._app(scope, receive_checked, send)
 
 
 class _Body:
-    def __init__(self, receive: Receive, most: int, timeout: int) -> None:
-        self._receive, self._most, self._timeout = receive, most, timeout
-        self._size = 0
+    def __init__(self, receive: Receive, timeout: int) -> None:
+        self._receive, self._timeout = receive, timeout
         self._has_more = True
-
-    def check_size(self, size: int) -> None:
-        if size > self._most:
-            raise TooLarge(f"The body is over the limit of {self._most:,} bytes.", code="request_too_large")
 
     async def receive_whole(self) -> Message:
         message = await self.receive_piece()
@@ -92,8 +102,6 @@ class _Body:
                 f"No more of the body came for {self._timeout} s.", code="body_stalled"
             ) from None
         self._has_more = message.get("more_body", False)
-        self._size += len(message.get("body", b""))
-        self.check_size(self._size)
         return message
 
 

@@ -7,9 +7,11 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import MAX_BODY_SIZE_SCOPE_KEY
+from starlette.types import Scope
 
 from emberline import logs
-from emberline.protocol.errors import ApiError, InvalidRequest, Unavailable
+from emberline.protocol.errors import ApiError, InvalidRequest, TooLarge, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,11 @@ def error_response(error: ApiError) -> Response:
 
 def as_api_error(error: Exception) -> ApiError:
     return error if isinstance(error, ApiError) else ApiError("The server failed. Its log has the cause.")
+
+
+def body_too_large(scope: Scope) -> TooLarge:
+    limit = scope[MAX_BODY_SIZE_SCOPE_KEY]
+    return TooLarge(f"The body is over the limit of {limit:,} bytes.", code="request_too_large")
 
 
 def upload_failed(error: OSError) -> Unavailable:
@@ -46,6 +53,8 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 413:
+            return error_response(body_too_large(request.scope))
         # FastAPI makes a 400 of whatever is raised while it reads a body, the server's own faults too.
         match cause := error.__cause__:
             case ApiError():

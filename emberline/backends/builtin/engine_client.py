@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from emberline import logs, metrics
+from emberline import logs
 from emberline.engine.loop import Engine, Token
 from emberline.engine.runner import LoadedModel
 from emberline.engine.sequence import Sequence
+from emberline.metrics import Load, arrival, metrics
 from emberline.protocol.base import BackendRequest, Priority, Prompt, invalid, too_long
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
@@ -37,7 +38,7 @@ class TokenStream:
         self._loop = asyncio.get_running_loop()
         self._tokens: asyncio.Queue[tuple[Token | ApiError, bool]] = asyncio.Queue()
         self._made = self._read = 0  # one for each thread
-        self._arrived = metrics.arrival.get(time.monotonic())
+        self._arrived = arrival.get(time.monotonic())
         engine.submit(sequences, self._deliver)
 
     async def next(self) -> Token:
@@ -60,16 +61,16 @@ class TokenStream:
             self.end(sequence)
         begun = [each for each in self._sequences if each.choice == 0 and each.cached_tokens is not None]
         prompt_tokens = sum(sequence.prompt_length for sequence in begun)
-        metrics.prompt_tokens.add(amount=prompt_tokens)
-        metrics.cached_tokens.add(amount=sum(sequence.cached_tokens or 0 for sequence in begun))
+        metrics().prompt_tokens.inc(prompt_tokens)
+        metrics().cached_tokens.inc(sum(sequence.cached_tokens or 0 for sequence in begun))
         if self._is_live:
             logs.note(prompt_tokens=prompt_tokens, generated_tokens=self._read)
 
     def _count_token(self) -> None:
         self._read += 1
-        metrics.generated_tokens.add()
+        metrics().generated_tokens.inc()
         if self._read == 1 and self._is_live:
-            metrics.first_token.add(seconds := time.monotonic() - self._arrived)
+            metrics().first_token_seconds.observe(seconds := time.monotonic() - self._arrived)
             logs.note(first_token_seconds=round(seconds, 3))
 
     def _deliver(self, token: Token | ApiError) -> None:
@@ -97,10 +98,10 @@ class EngineClient:
         self._runs: set[TokenStream] = set()
 
     @property
-    def load(self) -> metrics.Load:
+    def load(self) -> Load:
         pool = self._engine.scheduler.pool
         has_blocks = [bool(sequence.blocks) for run in self._runs for sequence in run.unfinished]
-        return metrics.Load(
+        return Load(
             running_sequences=has_blocks.count(True),
             waiting_sequences=has_blocks.count(False),
             kv_blocks_used=pool.size - pool.free,

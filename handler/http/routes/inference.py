@@ -10,7 +10,8 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from emberline import logs, metrics
+from emberline import logs
+from emberline.metrics import metrics
 from emberline.model.spec.fingerprint import fingerprint_of
 from emberline.protocol.base import Reply
 from emberline.protocol.chat import ChatRequest
@@ -154,7 +155,7 @@ async def _frames(
             log.exception("A stream failed")
         failure = as_api_error(error)
         logs.note(error=failure.code or failure.type)
-        metrics.broken_streams.add()
+        metrics().broken_streams.inc()
         yield stream_format.frame(stream_format.failure(failure, sent))
     else:
         yield stream_format.end

@@ -65,7 +65,7 @@ def test_the_manual_names_every_metric(server):
     assert [name for name in names if f"`{name.removeprefix('emberline_')}`" not in manual] == []
 
 
-def test_serving_imports_no_exporter_until_it_is_scraped():
+def test_serving_imports_no_exporter_at_its_start():
     code = "import sys, handler.cli, handler.http.server; sys.exit('prometheus_client' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 

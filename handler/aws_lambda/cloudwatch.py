@@ -1,0 +1,63 @@
+"""Metrics in CloudWatch's embedded metric format, which it reads from a Lambda function's log."""
+
+import json
+import sys
+import time
+from collections import Counter
+
+from emberline.metrics import metrics
+from emberline.service import Service
+
+
+class CloudWatchMetrics:
+    """Lambda freezes a process between calls, so each call ends by printing what is new since the last."""
+
+    def __init__(self, service: Service, function: str) -> None:
+        self._service = service
+        self._function = function
+        self._printed = _totals()
+
+    def flush(self) -> None:
+        totals = _totals()
+        news, self._printed = totals - self._printed, totals
+        if not news:
+            return  # a metric costs money in every hour in which it has a value
+        values: dict[str, object] = dict(news)
+        for name in ("first_token_seconds", "request_seconds"):
+            if recent := getattr(metrics(), name).recent:
+                values[name] = [round(seconds, 4) for seconds in recent]
+                recent.clear()
+        if load := self._service.load:
+            values["waiting_sequences"] = load.waiting_sequences
+            values["kv_used_percent"] = round(100 * load.kv_blocks_used / load.kv_blocks, 1)
+        line = json.dumps(_document(self._function, values))
+        sys.stdout.write(f"{line}\n")  # one write, so that no log line can split it
+        sys.stdout.flush()
+
+
+def _totals() -> Counter[str]:
+    """CloudWatch charges for each series, so of all labels only the last one's class is kept, in the name."""
+    totals: Counter[str] = Counter()
+    for family in metrics().registry.collect():
+        for sample in family.samples if family.type == "counter" else ():
+            name, labels = family.name.removeprefix("emberline_"), list(sample.labels.values())
+            totals[f"{name}_{_class_of(labels[-1])}" if labels else name] += int(sample.value)
+    return totals
+
+
+def _class_of(label: str) -> str:
+    return f"{label[0]}xx" if label.isdigit() and label != "429" else label
+
+
+def _document(function: str, values: dict[str, object]) -> dict[str, object]:
+    units = {"seconds": "Seconds", "percent": "Percent"}
+    directive = {
+        "Namespace": "Emberline",
+        "Dimensions": [["FunctionName"]],
+        "Metrics": [{"Name": name, "Unit": units.get(name.rpartition("_")[2], "Count")} for name in values],
+    }
+    return {
+        "_aws": {"Timestamp": int(time.time() * 1000), "CloudWatchMetrics": [directive]},
+        "FunctionName": function,
+        **values,
+    }
