@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import TokenizersBackend
 
 from emberline.model.spec.config import LeanConfig
-from emberline.model.torch.weights import expected_shapes
+from emberline.model.spec.tensors import expected_shapes
 
 Config = dict[str, Any]
 

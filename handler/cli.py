@@ -12,7 +12,7 @@ from batch.storage import Storage, check_storage
 from batch.worker.worker import work_until_signalled
 from emberline import logs
 from emberline.flags import with_settings
-from emberline.model.spec import files
+from emberline.model.bake import bake as bake_model
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
 from emberline.service import Service
 from emberline.settings import SERVER_ONLY, Settings
@@ -72,7 +72,7 @@ def bake(
     settings: Settings, out: Annotated[str, typer.Option(help="A folder, or s3://bucket/prefix.")]
 ) -> None:
     """Save a model's files, so that starting needs no hub. A gated model needs HF_TOKEN."""
-    files.bake(settings, out)
+    bake_model(settings, out)
     place, name = shlex.quote(out), shlex.quote(settings.names.id)
     print(f"To serve it: EMBERLINE_MODEL={place} EMBERLINE_MODEL_NAME={name}")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from emberline import aws
-from emberline.model.spec import files
+from emberline.model.bake import bake
 from emberline.model.spec.size import measure_model
 from emberline.protocol.errors import EmberlineError, SetupError, Unavailable
 from emberline.settings import Settings, short_key_warning
@@ -173,7 +173,7 @@ class _Deployment:
         s3, marker = aws.client("s3"), f"{folder}.complete"
         with aws.aws_call(self.model_url):
             if not s3.list_objects_v2(Bucket=bucket, Prefix=marker).get("Contents"):
-                files.bake(self.settings, self.model_url)
+                bake(self.settings, self.model_url)
                 s3.put_object(Bucket=bucket, Key=marker, Body=self.settings.names.id.encode())
 
     def _push(self) -> None:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.aws import Aws, running_emulator
+from tests.support.processes import SMOL, emberline
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
@@ -46,3 +47,13 @@ def storage_settings(request, tmp_path):
     if request.param == "aws":
         return request.getfixturevalue("aws").settings
     return {"store": str(tmp_path / "store")}
+
+
+@pytest.fixture(scope="session")
+def baked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("baked") / "model"
+    result = emberline("bake", "--model", SMOL, "--out", folder, cwd=folder.parent)
+    assert result.stdout == f"To serve it: EMBERLINE_MODEL={folder} EMBERLINE_MODEL_NAME={SMOL}\n", (
+        result.stderr
+    )
+    return folder

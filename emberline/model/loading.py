@@ -45,9 +45,8 @@ def _load(settings: Settings) -> LoadedModel:
         checks.check_kind(settings.model, folder)
     if settings.tuned and not settings.device_map and (model := load_lean(source, settings, device)):
         return model
-    from emberline.model.transformers.loading import (
-        load_pretrained,  # seconds of imports, which a lean model is spared
-    )
+    # This import takes seconds, which a lean model does not need to spend.
+    from emberline.model.transformers.loading import load_pretrained
 
     return load_pretrained(source, settings, device)
 

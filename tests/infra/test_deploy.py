@@ -231,7 +231,7 @@ def test_a_hub_that_cannot_be_reached_is_named(cloud, monkeypatch):
     def unreachable(*_):
         raise httpx2.ConnectError("no route")
 
-    monkeypatch.setattr("emberline.model.spec.size.hf_hub_download", unreachable)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
     assert "cannot be read: no route" in refusal(cloud, "--model", SMOL)
 
 

@@ -14,6 +14,7 @@ from botocore.exceptions import ClientError
 
 from batch.storage import DAY
 from emberline.flags import load_settings
+from emberline.model.bake import bake
 from emberline.model.spec import files
 from emberline.protocol.errors import Unavailable
 from handler.aws_lambda.events import LambdaFunction
@@ -181,7 +182,7 @@ def test_the_roles_allow_every_call_and_little_else(
     cloud, aws, small_model, templates, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    files.bake(load_settings(model=str(small_model)), model := f"s3://{aws.bucket}/small")
+    bake(load_settings(model=str(small_model)), model := f"s3://{aws.bucket}/small")
     flags = ["--model", model, "--image", IMAGE, "--input-prefixes", f"s3://{aws.bucket}/data"]
     if "gpu" in templates:
         flags += ["--shape", "gpu", "--front-image", IMAGE, "--wake-seconds", 0]

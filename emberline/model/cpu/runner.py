@@ -1,7 +1,7 @@
 """What calls the C kernels: the KV pool, the lean decoder, and a linear layer for transformers' modules."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,14 +9,13 @@ import torch
 from emberline.engine.scheduler import Limits
 from emberline.model import cpu
 from emberline.model.cpu import as_array, kernels
+from emberline.model.spec.config import LeanConfig
 from emberline.model.spec.kv_cache import KvShape
+from emberline.model.torch.decoder import rope_frequencies
 from emberline.model.torch.kv_pool import PlainPool
 from emberline.model.torch.step import Attend, AttentionConfig, Pool, Step
+from emberline.model.torch.weights import Weights
 from emberline.settings import Settings
-
-if TYPE_CHECKING:
-    from emberline.model.spec.config import LeanConfig
-    from emberline.model.torch.weights import Weights
 
 
 class NativePool:
@@ -56,11 +55,11 @@ def new_pool(
 
 
 class NativeDecoder:
-    def __init__(self, config: "LeanConfig", weights: "Weights", pool: NativePool) -> None:
+    def __init__(self, config: LeanConfig, weights: Weights, pool: NativePool) -> None:
         self._pool = pool
         self._vocabulary_size = config.vocab_size
         layers = [(config.window(at) or 0, *_arrays(layer)) for at, layer in enumerate(weights.layers)]
-        frequencies = config.rope_parameters.frequencies(config.head_size)
+        frequencies = rope_frequencies(config)
         shared = _arrays((weights.embedding, frequencies, weights.norm, (weights.head, None)))
         sizes = (config.num_attention_heads, config.intermediate_size, config.rms_norm_eps)
         self._model = (*sizes, *shared, layers)

@@ -1,11 +1,9 @@
 """A config.json of which every key is understood."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import torch
 from pydantic import BaseModel, ValidationError, model_validator
 
 from emberline.model.spec.kv_cache import KvShape
@@ -56,16 +54,6 @@ class Rope(BaseModel, extra="forbid", frozen=True):
             raise ValueError("it lacks original_max_position_embeddings")
         return self
 
-    def frequencies(self, head_size: int) -> torch.Tensor:
-        """Radians a position, for each pair of a head's numbers."""
-        plain = 1 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
-        if self.rope_type != "llama3":
-            return plain / self.factor if self.rope_type == "linear" else plain
-        # Fast waves stay, slow ones are stretched, and those in between are blended.
-        turns = self.original_max_position_embeddings / (2 * math.pi / plain)
-        kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
-        return (1 - kept) * plain / self.factor + kept * plain
-
 
 class LeanConfig(BaseModel, extra="forbid", frozen=True):
     model_type: Literal["llama", "mistral", "qwen2", "qwen3"]
@@ -91,15 +79,21 @@ class LeanConfig(BaseModel, extra="forbid", frozen=True):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        if (folder / "modules.json").exists() or not (folder / "tokenizer.json").exists():
+        try:
+            return cls.parse((folder / "config.json").read_bytes(), {path.name for path in folder.iterdir()})
+        except OSError:
+            raise NotLean("it has no config.json") from None
+
+    @classmethod
+    def parse(cls, config: bytes, file_names: Collection[str]) -> Self:
+        """Decides whether a model is lean, both for the loader and for the sizing in `deploy`."""
+        if "modules.json" in file_names or "tokenizer.json" not in file_names:
             raise NotLean("it is an embedding model, or has no tokenizer.json")
         try:
-            return cls.model_validate_json((folder / "config.json").read_bytes())
+            return cls.model_validate_json(config)
         except ValidationError as error:
             by_type = [each for each in error.errors() if each["loc"] == ("model_type",)]
             raise NotLean(": ".join(explain(by_type or error.errors()))) from None
-        except OSError:
-            raise NotLean("it has no config.json") from None
 
     @model_validator(mode="before")
     @classmethod

@@ -78,10 +78,10 @@ def _hash(value: object) -> str:
 def _folder_files(model: str) -> dict[str, str]:
     """By content, since a copy of the same model has another path and other times."""
     folder, hashes = Path(model).expanduser(), {}
-    for path in [*folder.glob("*"), *folder.glob("*/*")]:
-        with suppress(OSError):  # if the model needs the file, loading it will say what is wrong
-            if _MODEL_FILE.fullmatch(name := path.relative_to(folder).as_posix()) and path.is_file():
-                hashes[name] = _content_hash(path)
+    with suppress(OSError):  # if the model needs a file that cannot be read, loading it will say so
+        for name in filter(_MODEL_FILE.fullmatch, files.list_folder(folder, "*", "*/*")):
+            with suppress(OSError):
+                hashes[name] = _content_hash(folder / name)
     return hashes
 
 
@@ -108,8 +108,7 @@ def _tensor_middles(file: BinaryIO) -> list[int]:
 
 
 def _s3_files(url: str) -> dict[str, str]:
-    objects = files.objects_at(url)
-    return {name: entry["ETag"] for name, entry in objects.items() if _MODEL_FILE.fullmatch(name)}
+    return {name: info.stamp for name, info in files.list_s3(url).items() if _MODEL_FILE.fullmatch(name)}
 
 
 def _hub_revision(model: str, is_loaded: bool) -> str | None:

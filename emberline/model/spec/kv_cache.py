@@ -1,8 +1,7 @@
-"""The sizes that a model's config implies."""
+"""The shape of a model's KV cache and its context length, read from a transformers config object."""
 
 from dataclasses import dataclass
-
-from transformers import PreTrainedConfig
+from typing import Any
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "seq_length")
 _CONTEXT_WHEN_UNSTATED = 8192  # recurrent and ALiBi models have no limit of their own
@@ -19,7 +18,7 @@ class KvShape:
         return 2 * self.layers * self.heads * self.head_size
 
 
-def kv_shape(config: PreTrainedConfig) -> KvShape:
+def kv_shape(config: Any) -> KvShape:
     """Exact for packed models. For the others it is an estimate, used only to budget memory."""
     query_heads = _size(config, "num_attention_heads") or 1
     return KvShape(
@@ -29,11 +28,11 @@ def kv_shape(config: PreTrainedConfig) -> KvShape:
     )
 
 
-def context_length(config: PreTrainedConfig) -> int:
+def context_length(config: Any) -> int:
     return _size(config, *_CONTEXT_NAMES) or _CONTEXT_WHEN_UNSTATED
 
 
-def _size(config: PreTrainedConfig, *names: str) -> int | None:
+def _size(config: Any, *names: str) -> int | None:
     stated = config.get_text_config(decoder=True)
     sizes = (getattr(stated, name, None) for name in names)
     return next((size for size in sizes if isinstance(size, int) and size > 0), None)

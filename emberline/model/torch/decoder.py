@@ -1,5 +1,7 @@
 """The Llama family's decoder, in torch."""
 
+import math
+
 import torch
 from torch.nn.functional import embedding, linear, rms_norm, silu
 
@@ -13,7 +15,7 @@ class LeanDecoder:
     def __init__(self, config: LeanConfig, weights: Weights, pool: Pool) -> None:
         self._config, self._weights, self._pool = config, weights, pool
         self._device = weights.embedding.device
-        self._frequencies = config.rope_parameters.frequencies(config.head_size).to(self._device)
+        self._frequencies = rope_frequencies(config).to(self._device)
         self._rules = [
             AttentionConfig(config.head_size**-0.5, config.window(at)) for at in range(len(weights.layers))
         ]
@@ -54,6 +56,18 @@ class LeanDecoder:
 
     def _norm(self, values: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
         return values if weight is None else rms_norm(values, weight.shape, weight, self._config.rms_norm_eps)
+
+
+def rope_frequencies(config: LeanConfig) -> torch.Tensor:
+    """The angle per position, in radians, for each pair of a head's dimensions."""
+    rope, head_size = config.rope_parameters, config.head_size
+    plain = 1 / rope.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    if rope.rope_type != "llama3":
+        return plain / rope.factor if rope.rope_type == "linear" else plain
+    # High frequencies stay, low ones are scaled down, and those in between are blended.
+    turns = rope.original_max_position_embeddings / (2 * math.pi / plain)
+    kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+    return (1 - kept) * plain / rope.factor + kept * plain
 
 
 def _rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

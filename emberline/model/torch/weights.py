@@ -13,8 +13,8 @@ import torch
 from safetensors import safe_open
 
 from emberline.model.spec.config import LeanConfig, NotLean
+from emberline.model.spec.tensors import EMBEDDING, HEAD, NORM, expected_shapes, weight_files
 
-_EMBEDDING, _NORM, _HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 _NEIGHBOURS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # each set has one input
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -54,11 +54,11 @@ class Checkpoint:
 
     def __init__(self, folder: Path, config: LeanConfig) -> None:
         self._config = config
-        self._paths = _paths(folder)
+        self._paths = weight_files(folder)
         self._files = {name: file for file in map(_open, self._paths) for name in file.keys()}  # noqa: SIM118
         self._slices = {name: file.get_slice(name) for name, file in self._files.items()}
         shapes = {name: tuple(each.get_shape()) for name, each in self._slices.items()}
-        expected = expected_shapes(config, has_head=_HEAD in shapes or not config.tie_word_embeddings)
+        expected = expected_shapes(config, has_head=HEAD in shapes or not config.tie_word_embeddings)
         if odd := shapes.items() ^ expected.items():
             raise NotLean(f"its tensor {min(odd)[0]} is not as expected")
         if not {each.get_dtype() for each in self._slices.values()} <= STORED_DTYPES.keys():
@@ -93,7 +93,7 @@ class Checkpoint:
         layers = [
             _layer(tensors, f"model.layers.{index}.") for index in range(self._config.num_hidden_layers)
         ]
-        return Weights(tensors[_EMBEDDING], layers, tensors[_NORM], tensors.get(_HEAD, tensors[_EMBEDDING]))
+        return Weights(tensors[EMBEDDING], layers, tensors[NORM], tensors.get(HEAD, tensors[EMBEDDING]))
 
 
 def joined(*neighbours: Linear) -> Linear:
@@ -109,15 +109,6 @@ def _neighbours(name: str) -> tuple[str, ...]:
     part = name.split(".")[-2]
     parts = next((parts for parts in _NEIGHBOURS if part in parts), (part,))
     return tuple(name.replace(part, each) for each in parts)
-
-
-def _paths(folder: Path) -> list[Path]:
-    index, whole = folder / "model.safetensors.index.json", folder / "model.safetensors"
-    if whole.exists():
-        return [whole]
-    if not index.exists():
-        raise NotLean("it has no safetensors")
-    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
 
 
 def _open(path: Path) -> safe_open:
@@ -141,36 +132,6 @@ def _layer(tensors: dict[str, torch.Tensor], prefix: str) -> Layer:
         up=linear("mlp.up"),
         down=linear("mlp.down"),
     )
-
-
-def expected_shapes(config: LeanConfig, *, has_head: bool) -> dict[str, tuple[int, ...]]:
-    hidden, inner, kind = config.hidden_size, config.intermediate_size, config.model_type
-    queries, keys = (
-        config.num_attention_heads * config.head_size,
-        config.num_key_value_heads * config.head_size,
-    )
-    output_bias = config.attention_bias and kind in ("llama", "qwen3")
-    input_bias, mlp_bias = output_bias or kind == "qwen2", config.mlp_bias and kind == "llama"
-    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if kind == "qwen3":
-        norms |= {"self_attn.q_norm": config.head_size, "self_attn.k_norm": config.head_size}
-    layer: dict[str, tuple[int, ...]] = {f"{name}.weight": (size,) for name, size in norms.items()}
-    for name, outputs, inputs, has_bias in [
-        ("self_attn.q", queries, hidden, input_bias),
-        ("self_attn.k", keys, hidden, input_bias),
-        ("self_attn.v", keys, hidden, input_bias),
-        ("self_attn.o", hidden, queries, output_bias),
-        ("mlp.gate", inner, hidden, mlp_bias),
-        ("mlp.up", inner, hidden, mlp_bias),
-        ("mlp.down", hidden, inner, mlp_bias),
-    ]:
-        layer[f"{name}_proj.weight"] = (outputs, inputs)
-        layer |= {f"{name}_proj.bias": (outputs,)} if has_bias else {}
-    table = (config.vocab_size, hidden)
-    layers = {
-        f"model.layers.{at}.{name}": layer[name] for at in range(config.num_hidden_layers) for name in layer
-    }
-    return layers | {_EMBEDDING: table, _NORM: (hidden,)} | ({_HEAD: table} if has_head else {})
 
 
 class _Piece(NamedTuple):

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from emberline.model.spec.files import bake, locate
+from emberline.model.bake import bake
+from emberline.model.spec.files import locate
 from emberline.protocol.errors import SetupError, Unavailable
 from tests.support.serving import settings_for
 

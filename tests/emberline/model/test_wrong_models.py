@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
+from emberline.model.bake import bake
 from emberline.model.loading import load_model
-from emberline.model.spec.files import bake
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 from tests.emberline.model.test_loading import edit

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.aws import Aws
 from tests.support.functions import deployed
-from tests.support.processes import SMOL, emberline, eventually
+from tests.support.processes import eventually
 from tests.support.watched import WATCHED, Steps
 
 SLOTS = 8
@@ -37,16 +37,6 @@ def gpu(managed_instance):
     assert function.process.poll() is None
     function.service.reset()
     function.steps.reset()
-
-
-@pytest.fixture(scope="package")
-def baked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("baked") / "model"
-    result = emberline("bake", "--model", SMOL, "--out", folder, cwd=folder.parent)
-    assert result.stdout == f"To serve it: EMBERLINE_MODEL={folder} EMBERLINE_MODEL_NAME={SMOL}\n", (
-        result.stderr
-    )
-    return folder
 
 
 @pytest.fixture
