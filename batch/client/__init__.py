@@ -1,1 +1,1 @@
-"""`emberline batch`: its commands, and what they share."""
+"""The `emberline batch` commands, and the clients that run a batch locally or on a deployment."""

@@ -1,4 +1,4 @@
-"""The arguments of `emberline batch`."""
+"""Declares and parses the arguments of `emberline batch`. `commands.py` does the work."""
 
 import csv
 import json
@@ -43,7 +43,8 @@ def _read_schema(path: Path | None) -> dict[str, Any] | None:
     except (ValueError, RecursionError) as error:
         raise typer.BadParameter(f"{path} is not JSON: {error}.", param_hint="--schema") from None
     match schema:
-        case {"json_schema": {"schema": dict()}} | {"schema": dict()}:  # as a schema, it would allow anything
+        # Read as a schema, OpenAI's wrapper would allow any reply.
+        case {"json_schema": {"schema": dict()}} | {"schema": dict()}:
             raise typer.BadParameter("give the schema alone, with no wrapper.", param_hint="--schema")
         case dict():
             return schema
@@ -67,7 +68,7 @@ Url = Annotated[
     str | None, typer.Option(envvar="EMBERLINE_URL", help="A server to use, in place of the store.")
 ]
 Out = Annotated[Path | None, typer.Option(help="A .jsonl, .csv, .tsv or .parquet file for the results.")]
-Template = Annotated[str | None, typer.Option(help="The prompt, with {column} for each cell to put in.")]
+Template = Annotated[str | None, typer.Option(help="The prompt. Each {column} is filled in from the row.")]
 System = Annotated[str | None, typer.Option(help="A system message for each row.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")]
 Temperature = Annotated[float | None, typer.Option(min=0, max=2)]
@@ -77,7 +78,7 @@ Schema = Annotated[
         exists=True, dir_okay=False, help="A JSON Schema of the replies. Its fields become columns."
     ),
 ]
-Choices = Annotated[str | None, typer.Option(help="The only replies allowed, with commas between them.")]
+Choices = Annotated[str | None, typer.Option(help="A comma-separated list of the only replies allowed.")]
 
 
 @app.command()
@@ -92,10 +93,10 @@ def run(
     temperature: Temperature = None,
     schema: Schema = None,
     choices: Choices = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Start anew, and use no earlier answer.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start over, and reuse no earlier reply.")] = False,
     url: Url = None,
 ) -> None:
-    """Run a file and write its rows with their replies. After an interruption, the same command resumes."""
+    """Run a file as a batch and write each row with its reply. If interrupted, run it again to resume."""
     recipe = _recipe(
         schema, choices, template=template, system=system, max_tokens=max_tokens, temperature=temperature
     )
@@ -113,7 +114,7 @@ def submit(
     temperature: Temperature = None,
     schema: Schema = None,
     choices: Choices = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Start anew, as `submit` always does.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="No effect: `submit` always starts over.")] = False,
     url: Url = None,
 ) -> None:
     """Start a batch and print its id."""
@@ -131,7 +132,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print the API's batch object.")] = False,
     url: Url = None,
 ) -> None:
-    """Show how far a batch is."""
+    """Show a batch's status and progress."""
     raise typer.Exit(commands.status(settings, url, batch_id, as_json=as_json))
 
 
@@ -163,5 +164,5 @@ def cancel(settings: Settings, batch_id: BatchId, url: Url = None) -> None:
 def retry(
     settings: Settings, batch_id: BatchId, out: Out = None, schema: Schema = None, url: Url = None
 ) -> None:
-    """Start a batch of only the failed lines. With --out, also see it through."""
+    """Start a new batch of only the failed lines. With --out, run it to the end and save the results."""
     raise typer.Exit(commands.retry(settings, url, batch_id, out, _recipe(schema).reply_fields))

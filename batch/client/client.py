@@ -1,4 +1,4 @@
-"""What the commands need from a deployment, reached directly or over HTTP."""
+"""The `Client` interface that the commands use, and `DirectClient`, which needs no server."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -16,7 +16,7 @@ from emberline.protocol.models import Fingerprint
 
 
 class Client(Protocol):
-    """Calls with the same `key` start one batch between them."""
+    """Access to a deployment. `key` is an idempotency key: calls that share one start only one batch."""
 
     def fingerprint(self) -> Fingerprint: ...
     def upload(self, staged: Staged) -> str: ...
@@ -30,7 +30,7 @@ class Client(Protocol):
 
 
 class DirectClient(Batches):
-    """Goes straight to the store and the queue."""
+    """Uses the store and the queue directly, without going through HTTP."""
 
     def __init__(self, storage: Storage, *, expiring: bool = True) -> None:
         super().__init__(storage, expiring=expiring)
@@ -39,7 +39,7 @@ class DirectClient(Batches):
 
     def fingerprint(self) -> Fingerprint:
         taken = self._fingerprinter.take()
-        # Where the files are known, the name decides nothing: a copy of a folder is the same model.
+        # If the model's files were hashed, leave out its name, so a copied folder counts as the same model.
         if "model_files" in taken.parts and not self._storage.settings.gpu_function:
             return taken
         return fingerprint_of(model_name=self._storage.settings.names.id) | taken
@@ -52,5 +52,5 @@ class DirectClient(Batches):
 
     def cancel(self, batch_id: str) -> Batch:
         super().cancel(batch_id)
-        advance(self._storage, batch_id)  # there may be no worker to do it
+        advance(self._storage, batch_id)  # finish the cancellation here, as no worker may be running
         return self.get(batch_id)

@@ -1,4 +1,4 @@
-"""What each command does. Each returns its exit code."""
+"""The work behind each `emberline batch` command. Each public function returns the exit code."""
 
 import asyncio
 import sys
@@ -28,8 +28,9 @@ from emberline.settings import Settings
 
 SUCCESS, FAULT, REFUSED, SOME_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
-# With its requests, these name a local command's bookmark. Changing the set would lose the stored runs.
-_NAMING_A_RUN = {
+# Without --url, a run's bookmark is keyed on a hash of its requests and of these settings.
+# If this set changed, existing bookmarks would no longer be found.
+_RUN_KEY_SETTINGS = {
     "model",
     "upstream_url",
     "upstream_model",
@@ -47,7 +48,7 @@ def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Pa
         with run.exclusive():
             create = partial(_start, client, staged)
             batch = run.resume_or_start(lambda: client.upload(staged), create, fresh=fresh)
-            batch = _see_through(client, run, batch)
+            batch = _run_to_end(client, run, batch)
         if not batch.has_ended:
             return _interrupted()
         if batch.errors:
@@ -62,7 +63,7 @@ def run(settings: Settings, url: str | None, file: Path, recipe: Recipe, out: Pa
 def submit(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> int:
     client = _connect(settings, url)
     with _stage(settings, url, file, recipe) as staged:
-        return _hand_in(settings, url, _start(client, staged, client.upload(staged)))
+        return _report_queued(settings, url, _start(client, staged, client.upload(staged)))
 
 
 def status(settings: Settings, url: str | None, batch_id: str, *, as_json: bool) -> int:
@@ -83,7 +84,7 @@ def results(settings: Settings, url: str | None, batch_id: str, out: Path | None
     client = _connect(settings, url)
     batch = client.get(batch_id)
     _tell(summary(batch))
-    return _hand_over(client, batch, out, fields)
+    return _emit_results(client, batch, out, fields)
 
 
 def cancel(settings: Settings, url: str | None, batch_id: str) -> int:
@@ -93,24 +94,24 @@ def cancel(settings: Settings, url: str | None, batch_id: str) -> int:
 
 def retry(settings: Settings, url: str | None, batch_id: str, out: Path | None, fields: list[str]) -> int:
     if out is None:
-        return _hand_in(settings, url, _connect(settings, url).retry(batch_id, uuid.uuid4().hex))
+        return _report_queued(settings, url, _connect(settings, url).retry(batch_id, uuid.uuid4().hex))
     _check_output(out)
     command = ids.digest("retry", batch_id, url)
     with TemporaryDirectory() as scratch:
         client = _connect(settings, url) if url else LocalClient(settings, Path(scratch))
         run = Run(client, client.fingerprint(), _home(settings), command)
         with run.exclusive():
-            key = uuid.uuid4().hex if run.was_begun else command  # the first release's key
-            batch = _see_through(
+            key = uuid.uuid4().hex if run.was_begun else command  # `command` is release 0.1.0's key
+            batch = _run_to_end(
                 client, run, run.resume_or_start(lambda: key, partial(client.retry, batch_id))
             )
-        return _hand_over(client, batch, out, fields) if batch.has_ended else _interrupted()
+        return _emit_results(client, batch, out, fields) if batch.has_ended else _interrupted()
 
 
 def _run_of(settings: Settings, url: str | None, client: Client, requests: str) -> Run:
     fingerprint = client.fingerprint()
     command = ids.digest(
-        requests, url or settings.model_dump_json(include=_NAMING_A_RUN, exclude_defaults=True)
+        requests, url or settings.model_dump_json(include=_RUN_KEY_SETTINGS, exclude_defaults=True)
     )
     is_loaded_here = not (url or settings.upstream_url or settings.gpu_function)
     content = ids.digest(requests, sorted(fingerprint.parts.items())) if is_loaded_here else None
@@ -122,7 +123,7 @@ def _start(client: Client, staged: Staged, file_id: str) -> Batch:
 
 
 def _home(settings: Settings) -> Path:
-    """Where this machine keeps track of its runs."""
+    """The local folder that holds the bookmarks and lock files of runs."""
     return Path(".emberline" if settings.store.startswith("s3://") else settings.store).expanduser()
 
 
@@ -134,20 +135,20 @@ def _connect(settings: Settings, url: str | None) -> Client:
 def _stage(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> AbstractContextManager[Staged]:
     if url is None:
         return stage(file, recipe, settings.names)
-    # Only the server knows its names. A model that the user chose goes along, to be checked there.
+    # Only the server knows which models it serves. If the user chose one, send it for the server to check.
     chosen = settings.names.id if "model" in settings.model_fields_set else None
     return stage(file, recipe, ModelNames(id="", aliases=("*",)), chosen)
 
 
-def _hand_in(settings: Settings, url: str | None, batch: Batch) -> int:
+def _report_queued(settings: Settings, url: str | None, batch: Batch) -> int:
     print(batch.id)
     if url is None:
         _tell(f"Queued in {settings.store}, for an `emberline serve` or `emberline worker` of {batch.model}.")
     return SUCCESS
 
 
-def _see_through(client: Client, run: Run, batch: Batch) -> Batch:
-    """Returns a batch that has not ended only after Ctrl-C."""
+def _run_to_end(client: Client, run: Run, batch: Batch) -> Batch:
+    """Runs or watches the batch until it ends. After Ctrl-C, returns it unfinished."""
     if batch.has_ended:
         _tell(f"This batch was run before.\n{summary(batch)}")
         return batch
@@ -163,7 +164,7 @@ def _see_through(client: Client, run: Run, batch: Batch) -> Batch:
     return batch
 
 
-def _hand_over(client: Client, batch: Batch, out: Path | None, fields: list[str]) -> int:
+def _emit_results(client: Client, batch: Batch, out: Path | None, fields: list[str]) -> int:
     if batch.errors:
         return REFUSED
     rows = output.finished_rows(client, batch)

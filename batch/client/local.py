@@ -17,18 +17,18 @@ from emberline.settings import Settings
 
 
 class LocalClient(DirectClient):
-    """Its records are in the usual store, where the other commands find them. Its queue is its own."""
+    """Keeps its records in the usual store, where other commands find them, but uses private queues."""
 
     def __init__(self, settings: Settings, scratch: Path) -> None:
         shared = Storage.open(settings)
-        sweep(shared)  # on a laptop, nothing else may ever delete what is past retention
+        sweep(shared)  # on a laptop, this may be the only process that ever applies retention
         jobs, work = SqliteQueue(scratch / "jobs.db"), SqliteQueue(scratch / "work.db")
         super().__init__(replace(shared, jobs=jobs, work=work), expiring=False)
 
     async def work_through(self, batch: Batch) -> None:
-        """Returns at the batch's end or, after a signal, once all finished lines are saved."""
+        """Runs a worker until the batch ends. After a signal, returns once all finished lines are saved."""
         dispatch_again(self._storage, batch.id)
-        # The batch may have been begun with the same model in a folder of another name.
+        # Use the batch's model name: it may have started on the same model in a differently named folder.
         settings = self._storage.settings.model_copy(update={"model_name": batch.model})
         service, stopping = Service(settings), asyncio.Event()
         stop_on_signals(stopping)

@@ -1,4 +1,4 @@
-"""A batch's results as the file that the user asked for."""
+"""Extracts the answer from each result of a batch, and writes the output file that the user asked for."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,7 @@ class Answer(NamedTuple):
     error: str | None = None
 
     def cells(self, fields: list[str]) -> list[Any]:
-        """Its own, and these fields of the response, which are empty unless that is a whole JSON object."""
+        """The answer's three cells, then `fields` from its response (None unless it is a JSON object)."""
         parsed = parse_object(self.response, line=1) if fields and self.response else None
         return [*self, *(parsed.fields.get(name) if isinstance(parsed, Row) else None for name in fields)]
 
@@ -35,7 +35,7 @@ def answer_of(result: Json) -> Answer:
     body = result["response"]["body"] if result["response"] else result
     try:
         return _read(body)
-    except (LookupError, TypeError, AttributeError):  # the first release stored whatever an upstream said
+    except (LookupError, TypeError, AttributeError):  # release 0.1.0 stored upstream replies unchecked
         return Answer(error=f"The reply holds no answer: {json.dumps(body)[:200]}")
 
 
@@ -66,7 +66,7 @@ def _output(items: list[Json]) -> Any:
 
 
 def _cell(values: list[Any]) -> str | None:
-    """One text stays as it is. Several, or anything else, are written as JSON."""
+    """Returns a single string or None unchanged. Several values, or any other type, become JSON."""
     value = values if len(values) > 1 else values[0]
     return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
@@ -74,11 +74,12 @@ def _cell(values: list[Any]) -> str | None:
 def finished_rows(client: Client, batch: Batch) -> Iterator[Json]:
     if not batch.has_ended:
         return _parse(client.results(batch.id))
-    return chain(*_result_files(client, batch))  # as files, which may be too large for any other route
+    # Download the result files, since the results may be too large for any other route.
+    return chain(*_result_files(client, batch))
 
 
 def write_results(path: Path, results: Iterable[Json], fields: list[str]) -> int:
-    """Returns the number of error cells, as the other writers do. JSONL has none."""
+    """Like the other writers, returns the number of error cells. JSONL holds raw results, so it has none."""
     if path.suffix.lower() == ".jsonl":
         write_table(path, _RESULT_FIELDS, results)
         return 0
@@ -94,7 +95,7 @@ def write_beside_input(path: Path, staged: Staged, client: Client, batch: Batch,
 
 
 def _write_answers(path: Path, own: list[str], pairs: Iterable[tuple[Json, Json]], fields: list[str]) -> int:
-    """Each row's `own` columns, then its answer, then these `fields` of the JSON in it."""
+    """Writes each row's `own` columns, then its answer, then the `fields` of the answer's JSON."""
     added: list[str] = []
     for name in [*Answer._fields, *fields]:
         added.append(_unused_name(name, own + added))
@@ -117,7 +118,7 @@ def _result_files(client: Client, batch: Batch) -> list[Iterator[Json]]:
 
 
 def _parse(chunks: Iterable[bytes]) -> Iterator[Json]:
-    """Under Lambda, a reply with no rows may hold a newline."""
+    """Parses JSONL. Skips blank lines, because on Lambda a response with no rows may hold a newline."""
     return (json.loads(line) for line in stream_of(chunks) if not line.isspace())
 
 
@@ -136,7 +137,7 @@ def _in_input_order(
 
 
 def _unused_name(name: str, columns: Iterable[str]) -> str:
-    """The user's own column of that name is kept."""
+    """Returns `response_2` for `response`, say, if the user's table already has a column of that name."""
     taken = {column.casefold() for column in columns}
     candidates = chain([name], (f"{name}_{number}" for number in count(2)))
     return next(candidate for candidate in candidates if candidate.casefold() not in taken)

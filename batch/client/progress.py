@@ -1,4 +1,4 @@
-"""Following a batch on the terminal."""
+"""Shows a batch's progress bar and its summary on the terminal."""
 
 import asyncio
 from datetime import datetime
@@ -7,11 +7,11 @@ from batch.client.client import Client
 from batch.worker import in_thread
 from emberline.protocol.batches import Batch
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5  # seconds: on AWS, each poll of a long batch is paid for
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 5  # seconds; polling slows down, as each poll costs money on AWS
 
 
 async def watch(client: Client, batch: Batch) -> None:
-    # Here, since every start of the server imports this file.
+    # Imported late, because the server imports this file at every start and does not need Rich.
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
@@ -23,7 +23,7 @@ async def watch(client: Client, batch: Batch) -> None:
         TimeRemainingColumn(),
     )
     with Progress(*columns, console=Console(stderr=True), speed_estimate_period=120) as progress:
-        # Starting from what is already done keeps a resumed run's rate honest.
+        # Start from the lines already done, so that they do not inflate the rate of a resumed run.
         task = progress.add_task(batch.status, total=None, completed=_done(batch), rate="")
         pause, told = _SHORTEST_PAUSE, ""
         while not batch.has_ended:

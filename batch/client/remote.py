@@ -1,4 +1,4 @@
-"""A deployment reached through its public API."""
+"""The client for `--url`, which reaches a deployment through its public HTTP API."""
 
 import json
 import time
@@ -31,7 +31,7 @@ class RemoteClient:
     def fingerprint(self) -> Fingerprint:
         try:
             return Fingerprint(**self._json("GET", "fingerprint"))
-        except NotFound:  # the first release tells only its model's name
+        except NotFound:  # a release 0.1.0 server reports only its model's name
             return fingerprint_of(model_name=self._json("GET", "models")["data"][0]["id"])
 
     def upload(self, staged: Staged) -> str:
@@ -81,7 +81,7 @@ class RemoteClient:
             raise Unavailable(f"The reply from {self._url} broke off: {error}") from error
 
     def _send(self, method: str, path: str, key: str | None = None, **content: Any) -> httpx2.Response:
-        """Every call here is safe to repeat."""
+        """Retries after a network error, a 429 or a 5xx. Every call of this client is safe to repeat."""
         headers = self._auth | ({"Idempotency-Key": key} if key else {})
         for pause in (0, *_PAUSES):
             time.sleep(pause)

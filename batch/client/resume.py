@@ -1,4 +1,4 @@
-"""Lets the same command find the batch that it began before, unless another model would now answer it."""
+"""Lets a repeated command resume the batch that it started before, unless the model has changed."""
 
 import fcntl
 import sys
@@ -16,18 +16,19 @@ from emberline.protocol.models import Fingerprint
 
 
 class Bookmark(Record):
-    """Saved before its batch is created, so that a kill cannot start a second one."""
+    """Points to a run's batch. It is saved first, so a killed command cannot start a second batch."""
 
-    file_id: str  # the input, which is also the idempotency key; a retry has only a key
+    file_id: str  # the input file's id, also used as the idempotency key; for a retry, just the key
     batch_id: str | None = None
-    fingerprint: Fingerprint | None = None  # the first release kept none
+    fingerprint: Fingerprint | None = None  # release 0.1.0 did not save one
 
 
 class Run:
-    """A command's batch, bookmarked under the hash of the `command` and under that of its `content`.
+    """Finds or starts a command's batch. Its bookmark is saved under up to two hashes.
 
-    The first finds out what has changed since the command's last use. The second, which only a model loaded
-    by this process has, finds the batch again when the same model comes back, or lies in another folder.
+    `command` hashes the requests and settings, and is used to detect what has changed since the last run.
+    `content` hashes the requests and the fingerprint, and exists only if this process loads the model.
+    It finds the batch again when the user switches back to that model, or moves it to another folder.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Run:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """The kernel drops a lock however its holder dies, so a rerun need not wait for any lease."""
+        """Locks the run. The kernel frees the lock if its holder dies, so a rerun waits for no lease."""
         (self._home / "runs").mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             for key in self._keys:
@@ -61,13 +62,14 @@ class Run:
     def resume_or_start(
         self, new_key: Callable[[], str], create: Callable[[str], Batch], *, fresh: bool = False
     ) -> Batch:
-        """`create` starts one batch for each key, however often it is called."""
+        """`create` must be idempotent: however often it is called with a key, it starts one batch."""
         batch = None
         if earlier := self._earlier():
             try:
                 batch = self._client.get(earlier.batch_id) if earlier.batch_id else create(earlier.file_id)
                 if not (reason := self._why_not_resume(earlier, batch, fresh)):
-                    if earlier.fingerprint:  # an upstream that sleeps today tells less than it did
+                    # Keep the saved parts, since an upstream that is asleep now reports fewer of them.
+                    if earlier.fingerprint:
                         self._fingerprint = earlier.fingerprint | self._fingerprint
                     self._save(earlier.file_id, batch.id)
                     return batch
@@ -77,7 +79,7 @@ class Run:
         self._save(key := new_key())
         try:
             started = create(key)
-        except InvalidRequest:  # as for a mistyped model, which must not cost the earlier batch
+        except InvalidRequest:  # a mistyped model name, say, must not lose the earlier bookmark
             if earlier:
                 self._write(earlier)
             raise
@@ -87,10 +89,10 @@ class Run:
         return started
 
     def check_unchanged(self, batch: Batch) -> None:
-        """A server goes on with its batches after a restart, on whatever model it has then."""
+        """Raises if the model changed mid-batch: a restarted server resumes on whatever model it has."""
         now = self._client.fingerprint()
         changes = now.changes_since(self._fingerprint)
-        # With blank hashes, neither of two models takes the batch for its own.
+        # Blank the hashes that changed, so that the batch matches neither the old model nor the new one.
         self._fingerprint |= now | Fingerprint(parts=dict.fromkeys(changes, ""))
         self._save(batch.input_file_id, batch.id)
         if changes:

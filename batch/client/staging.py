@@ -1,4 +1,4 @@
-"""Reads a user's file once, into the batch's input and a copy of its rows."""
+"""Reads and validates the user's file once, into two temporary files: its requests and its rows."""
 
 import hashlib
 import json
@@ -33,14 +33,14 @@ _TOO_MANY_KEYS = (
 
 @dataclass
 class Staged:
-    """A snapshot, so that editing the file during a long run cannot shift the rows of the output."""
+    """A snapshot of the input, so that editing the file during a long run cannot shift the output's rows."""
 
     name: str
     request_file: IO[bytes]
     row_file: IO[bytes]
     endpoint: str = CHAT
     columns: dict[str, None] = field(default_factory=dict)
-    is_openai: bool = True  # every row already was a batch line
+    is_openai: bool = True  # whether every row was already an OpenAI batch line
 
     def requests(self) -> Iterator[bytes]:
         self.request_file.seek(0)
@@ -67,8 +67,8 @@ class Staged:
 
 @contextmanager
 def stage(path: Path, recipe: Recipe, names: ModelNames, model: str | None = None) -> Iterator[Staged]:
-    """Refuses a bad file here, where its faults still carry the user's own line numbers."""
-    with TemporaryFile() as requests, TemporaryFile() as rows:  # nameless, so that no kill leaves them behind
+    """Stages the file. A bad one is rejected here, where errors can still cite its own line numbers."""
+    with TemporaryFile() as requests, TemporaryFile() as rows:  # unnamed, so a kill leaves nothing behind
         staged = Staged(f"{path.stem}.jsonl", requests, rows)
         copied = _copy(read_requests(lambda: path.open("rb"), path.name, recipe), staged, model)
         staged.endpoint, copied = find_endpoint(copied, CHAT)
@@ -100,7 +100,7 @@ def _copy(
 
 
 class _RowWriter:
-    """Writes the names only when they change, or a long header would be copied for every row."""
+    """Copies rows, writing column names only when they change so that a long header is not repeated."""
 
     def __init__(self, staged: Staged) -> None:
         self._file, self._columns = staged.row_file, staged.columns
@@ -119,6 +119,6 @@ class _RowWriter:
 
     @property
     def are_too_sparse(self) -> bool:
-        """The output has a column for each key of any row, so rows with keys of their own multiply."""
+        """Every key of any row becomes an output column, so rows with unique keys make the output huge."""
         absent = self._rows * len(self._columns) - self._cells
         return absent > MAX_ABSENT_CELLS or self._name_characters > MAX_LINE_BYTES

@@ -1,1 +1,1 @@
-"""Files as people save them: read into rows and requests, and written back as tables."""
+"""Reads users' files (CSV, xlsx, JSON and others) into rows and requests, and writes results as tables."""

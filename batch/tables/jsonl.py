@@ -1,4 +1,4 @@
-"""JSON Lines as the Batch API defines it: UTF-8, one object a line."""
+"""Reads and writes JSON Lines as the Batch API defines it: UTF-8, with one object per line."""
 
 import codecs
 import json
@@ -26,7 +26,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",",
 
 
 def read_jsonl(stream: BinaryIO) -> Iterator[Row | Fault]:
-    """Gives a row or a fault for every line that is not blank."""
+    """Yields a row or a fault for every line that is not blank."""
     for line, raw in enumerate(_split_lines(stream), start=1):
         if raw is None:
             yield line_too_long(line)
@@ -40,7 +40,7 @@ def read_jsonl(stream: BinaryIO) -> Iterator[Row | Fault]:
 
 
 def parse_object(text: str, line: int) -> Row | Fault:
-    """Parses one JSON object that starts on `line`. Any row that it gives, `dump_line` can write."""
+    """Parses one JSON object that starts on `line`. It accepts only what `dump_line` can write back."""
     try:
         value = _decode(text)
     except json.JSONDecodeError as error:
@@ -52,7 +52,7 @@ def parse_object(text: str, line: int) -> Row | Fault:
         return too_deep(line)
     if not isinstance(value, dict):
         return _invalid(line, "is not a JSON object")
-    # The cheap test on the text spares nearly every line the walk through its value.
+    # Counting brackets is cheap, and lets nearly every line skip the walk through its parsed value.
     if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(value):
         return too_deep(line)
     if _SURROGATE_ESCAPE.search(text) and _has_lone_surrogate(value):
@@ -61,14 +61,14 @@ def parse_object(text: str, line: int) -> Row | Fault:
 
 
 def dump_line(value: Any) -> bytes:
-    """One compact line, free of the characters that some readers take for line breaks."""
+    """Encodes one compact line, escaping the characters that some readers treat as line breaks."""
     text = _encode(value)
     text = text.replace("\u2028", r"\u2028").replace("\u2029", r"\u2029").replace("\x85", r"\u0085")
     return f"{text}\n".encode(errors="backslashreplace")
 
 
 def _split_lines(stream: BinaryIO) -> Iterator[bytes | None]:
-    """Gives each line without its ending, or None for one that is too long."""
+    """Yields each line without its ending, or None for one that is too long."""
     while raw := stream.readline(_READ_LIMIT):
         if len(raw) == _READ_LIMIT and not raw.endswith(b"\n"):
             _skip_rest_of_line(stream)

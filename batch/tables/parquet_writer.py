@@ -24,9 +24,9 @@ _TYPES = {
 
 
 def write_parquet(file: BinaryIO, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
-    """A column of numbers or of booleans keeps its type, and any other is text."""
+    """A column of only numbers or only booleans keeps its type. Any other is written as text."""
     kinds: list[set[str]] = [set() for _ in columns]
-    # The last row can change a column's type, so the rows wait on disk until all have been seen.
+    # The last row can change a column's type, so rows are buffered on disk until all have been seen.
     with tempfile.TemporaryFile() as waiting:
         for row in rows:
             values = [row.get(column) for column in columns]

@@ -1,4 +1,7 @@
-"""The options that go into each request of a file, under each endpoint's own names."""
+"""`Recipe` adds a file's options to each request, under the names that the request's endpoint uses.
+
+`Template` parses a prompt template such as "Summarise: {text}" and fills it from a row.
+"""
 
 import re
 from collections.abc import Mapping
@@ -26,7 +29,7 @@ _TOKEN = re.compile(
 
 
 class Recipe(BaseModel):
-    """How rows become requests. What a row says for itself comes first."""
+    """The options for turning rows into requests. A value that a row sets itself takes precedence."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -124,7 +127,7 @@ def _filled_within(body: Fields, key: str, **defaults: object) -> Fields:
 
 @dataclass(frozen=True)
 class Template:
-    """`texts` has one more item than `columns`, which stand between them."""
+    """A parsed template. "Say {word}!" has the `texts` ("Say ", "!") and the `columns` ("word",)."""
 
     texts: tuple[str, ...]
     columns: tuple[str, ...]
@@ -133,7 +136,7 @@ class Template:
     def parse(cls, template: str) -> Self:
         """Raises ValueError for a stray brace, or if no column is named.
 
-        A brace before a quote opens a JSON example, whose own braces need no doubling.
+        A brace followed by a quote, as in {"a": 1}, opens a JSON example, whose braces need no doubling.
         """
         texts: list[list[str]] = [[]]
         columns = []
@@ -164,6 +167,6 @@ class Template:
         return sum(map(len, self.texts)) + sum(len(values[column]) for column in self.columns)
 
     def fill(self, values: Mapping[str, str]) -> str:
-        """`values` has the text of each of `columns`."""
+        """Builds the prompt. `values` maps each name in `columns` to its text."""
         cells = [values[column] for column in self.columns]
         return "".join(text + cell for text, cell in zip(self.texts, [*cells, ""], strict=True))

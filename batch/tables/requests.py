@@ -1,4 +1,4 @@
-"""Makes a line of an OpenAI batch from each row of any file."""
+"""Turns each row of an input file, in any supported format, into a line of an OpenAI batch."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -19,7 +19,7 @@ from batch.tables.rows import (
     list_names,
 )
 
-# What a bare JSON row may set for its request. Its other keys, such as a label, are data.
+# Request fields that a JSON row may set without being a full batch line. Other keys, like a label, are data.
 REQUEST_FIELDS = frozenset(
     """
     add_generation_prompt best_of chat_template_kwargs echo frequency_penalty function_call functions
@@ -30,7 +30,7 @@ REQUEST_FIELDS = frozenset(
 )
 
 _MOST_REPEATED_FAULTS = 10_000
-_PLACEHOLDER_BYTES = 32  # filling one takes time, even with an empty cell
+_PLACEHOLDER_BYTES = 32  # charged to the decode budget, since filling one takes time even if it is empty
 
 Fields = dict[str, Any]
 
@@ -38,10 +38,10 @@ Fields = dict[str, Any]
 def read_requests(
     open_file: Callable[[], BinaryIO], name: str, recipe: Recipe
 ) -> Iterator[tuple[Row, Row] | Fault]:
-    """Gives each row with its batch line.
+    """Yields each row with its batch line, or a fault.
 
-    A row whose prompt is empty gets no messages. It keeps its place and fails alone, rather than
-    refusing the file or drawing a reply to nothing.
+    A row whose prompt is empty gets no messages, so it keeps its place and fails on its own. That avoids
+    rejecting the whole file, or asking the model to answer an empty prompt.
     """
     try:
         template = None if recipe.template is None else Template.parse(recipe.template)
@@ -59,7 +59,7 @@ def _read_requests(
     file: RowReader, template: Template | None, recipe: Recipe
 ) -> Iterator[tuple[Row, Row] | Fault]:
     lacking, repeats = None, 0
-    prompts = DecodeBudget()  # what the template makes of the rows
+    prompts = DecodeBudget()  # limits the total size of the prompts that the template produces
     for number, row in enumerate(file, start=1):
         if isinstance(row, Fault):
             yield row
@@ -74,13 +74,13 @@ def _read_requests(
         elif request.code in ("invalid_messages", "line_too_long"):
             yield request
         elif not file.is_json:
-            yield request  # Every row of a table has the same columns.
+            yield request  # Every row of a table has the same columns, so the rest would fail too.
             return
         elif lacking != row.fields.keys():
             yield request
             lacking = row.fields.keys()
         elif (repeats := repeats + 1) > _MOST_REPEATED_FAULTS:
-            return  # The file is already refused, and reading on has found nothing new to report.
+            return  # The file is already rejected, and further rows only repeat the same fault.
 
 
 def _request(
@@ -102,7 +102,7 @@ def _request(
 
 
 def _is_batch_line(fields: Fields, is_json: bool) -> bool:
-    """A broken batch line counts, so that it is refused as one. An e-mail with a `body` does not."""
+    """A malformed batch line counts, so that it is reported as one. An e-mail with a `body` does not."""
     envelope = sum(key in fields for key in ("custom_id", "method", "url"))
     body = fields.get("body")
     if isinstance(body, dict):
@@ -163,7 +163,7 @@ def _parse_messages(cell: str) -> Any:
 
 
 def _own_body(fields: Fields, messages: list[Any], template: Template | None) -> Fields:
-    """A key that the template uses is data, even if it is called `temperature`."""
+    """Builds a JSON row's request body. A key that the template uses is data, even `temperature`."""
     used = set(find_columns(fields, template.columns).values()) if template else set()
     own = {column_key(key): value for key, value in fields.items() if key not in used and value is not None}
     settings = {key: value for key, value in own.items() if key in REQUEST_FIELDS}

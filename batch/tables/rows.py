@@ -1,4 +1,4 @@
-"""What every reader gives: a row, or the reason why part of a file could not be read."""
+"""`Row` and `Fault`, which every reader yields, and helpers for matching column names and showing cells."""
 
 import json
 import unicodedata
@@ -24,7 +24,7 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Fault:
-    """Why a line was refused, or the whole file when `line` is None."""
+    """Why a line was rejected. If `line` is None, the fault applies to the whole file."""
 
     code: str
     message: str
@@ -33,7 +33,7 @@ class Fault:
 
 
 class Unreadable(Exception):
-    """Carries a fault past which nothing more can be read. It never leaves this package."""
+    """Raised for a fault that makes the rest of the file unreadable. It is caught within this package."""
 
     def __init__(self, code: str, message: str, line: int | None = None) -> None:
         super().__init__(message)
@@ -49,7 +49,7 @@ def line_too_long(line: int) -> Fault:
 
 
 def column_key(name: str) -> str:
-    """What is left of a name when case, spacing and Unicode form are set aside."""
+    """Normalises case, spacing and Unicode form, so that " Prompt" matches "prompt"."""
     return _fold(name) if len(name) <= _LONGEST_NAME else name
 
 
@@ -66,7 +66,7 @@ def find_column(columns: Collection[str], name: str) -> str | None:
 
 
 def find_columns(columns: Collection[str], names: Collection[str]) -> dict[str, str | None]:
-    """`find_column` for many names, without a search of all the columns for each."""
+    """Like `find_column` for many names, but without scanning all the columns once per name."""
     if all(name in columns for name in names):
         return {name: name for name in names}
     by_key = {column_key(column): column for column in reversed(list(columns))}

@@ -1,4 +1,4 @@
-"""Writes a table as CSV, TSV, JSONL or Parquet, whole or not at all."""
+"""Writes a table as CSV, TSV, JSONL or Parquet. The file is replaced atomically."""
 
 import codecs
 import csv
@@ -15,7 +15,7 @@ from batch.tables.rows import cell_text
 
 Rows = Iterable[Mapping[str, Any]]
 
-# Some spreadsheets also take the full-width forms of these signs.
+# What makes a cell a formula. Some spreadsheets also accept the full-width forms of these signs.
 _FORMULA_START = re.compile(r"[\s\x00-\x1f\u200b\ufeff]*[=+\-@\t\r\uff1d\uff0b\uff0d\uff20]")
 _PLAIN_NUMBER = re.compile(r" *[+-]([0-9]+([.,][0-9]+)*|\.[0-9]+)([eE][+-]?[0-9]+)?%? *")
 
@@ -47,15 +47,15 @@ def check_writable(path: Path) -> None:
 
 
 def _write_delimited(file: BinaryIO, columns: Sequence[str], rows: Rows, delimiter: str) -> None:
-    # Without the mark, Excel reads the file in the system's legacy encoding.
+    # Without a BOM, Excel reads the file in the system's legacy encoding.
     file.write(codecs.BOM_UTF8)
     writer = csv.writer(codecs.getwriter("utf-8")(file, "replace"), delimiter=delimiter)
-    writer.writerow(map(_defuse, columns))
-    writer.writerows([_defuse(cell_text(row.get(column))) for column in columns] for row in rows)
+    writer.writerow(map(_escape_formula, columns))
+    writer.writerows([_escape_formula(cell_text(row.get(column))) for column in columns] for row in rows)
 
 
-def _defuse(cell: str) -> str:
-    """A leading apostrophe makes a spreadsheet take the cell as text."""
+def _escape_formula(cell: str) -> str:
+    """Prevents formula injection: a leading apostrophe makes a spreadsheet treat the cell as text."""
     return f"'{cell}" if _FORMULA_START.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
 
 

@@ -1,1 +1,1 @@
-"""What goes over the wire: request and reply types, and the errors."""
+"""The API's wire formats: request types, reply types and errors."""

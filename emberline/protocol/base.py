@@ -1,4 +1,4 @@
-"""What all request types have in common."""
+"""What all endpoints share: request base classes, validation helpers, `Reply` and `Priority`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Mapping
@@ -40,7 +40,7 @@ Text = Annotated[str, AfterValidator(whole_unicode)]
 
 
 class RequestModel(BaseModel):
-    """Unknown fields are ignored, and an explicit null means absent."""
+    """Unknown fields are ignored, and a field set to null is treated as absent."""
 
     model_config = ConfigDict(allow_inf_nan=False, serialize_by_alias=True)
 
@@ -62,7 +62,7 @@ class RequestModel(BaseModel):
 class ModelRequest(RequestModel):
     path: ClassVar[str]
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-    """Fields that would change the answer and are not honoured, with the values that ask for nothing."""
+    """Unsupported fields that would change the answer. Each maps to its no-op values, which are accepted."""
 
     model: Text | None = None
     stream: bool = False
@@ -78,7 +78,7 @@ class ModelRequest(RequestModel):
 
 
 class BackendRequest(ModelRequest):
-    """One that backends answer. The other kinds are translated into these."""
+    """A request that backends answer directly. Other kinds of request are translated into one of these."""
 
     minimal_body: ClassVar[dict[str, Any]]
 
@@ -102,7 +102,7 @@ def _look_up(value: object, path: str) -> object:
 
 
 def too_long(param: str, size: str, context_length: int) -> InvalidRequest:
-    """LangChain knows the case by the words of the first sentence, and LiteLLM by those of the second."""
+    """Keep this wording: LangChain detects the error by the first sentence, and LiteLLM by the second."""
     message = (
         f"The prompt is too long. This model's maximum context length is {context_length} tokens. "
         f"However, your '{param}' resulted in {size}."
@@ -131,7 +131,7 @@ Prompts = Annotated[
 
 
 class Reply(ABC):
-    """Read it once: by `chunks` if the request asked for a stream, else by `whole`.
+    """The reply to a request. Read it once: with `chunks` if the request streams, otherwise with `whole`.
 
     Closing the chunks, or cancelling `whole`, stops the work.
     """
@@ -146,7 +146,7 @@ class Reply(ABC):
 
 
 def token_count(given: Any) -> int:
-    """`3.0` and `"3"` are 3. What is no count is 0, since a good answer must not be lost over it."""
+    """Reads `3.0` or `"3"` as 3. An invalid count becomes 0, so that it cannot fail a good answer."""
     with suppress(TypeError, ValueError, OverflowError):
         if 0 <= (count := int(float(given))) < _MOST_TOKENS:
             return count

@@ -1,4 +1,4 @@
-"""The Batch API."""
+"""The request and reply types of the Batch API."""
 
 from typing import Annotated, Literal
 
@@ -54,7 +54,8 @@ class Batch(Listed):
     input_file_id: str
     completion_window: Literal["24h"] = "24h"
     status: Status
-    status_details: str | None = Field(None, exclude_if=lambda details: details is None)  # why it waits
+    # Says why the batch is waiting, if it is.
+    status_details: str | None = Field(None, exclude_if=lambda details: details is None)
     errors: BatchErrors | None = None
     output_file_id: str | None = None
     error_file_id: str | None = None

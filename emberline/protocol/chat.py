@@ -27,7 +27,7 @@ _InOrder = Field(union_mode="left_to_right")
 
 
 def _read_content(content: object) -> str | Parts:
-    """Parts remain only where there is an image among them."""
+    """Joins a list of text parts into one string. The list is kept only if it contains an image."""
     if isinstance(content, str):
         return whole_unicode(content)
     if not isinstance(content, list):
@@ -111,7 +111,7 @@ class Message(RequestModel):
 
     @property
     def calls(self) -> list[ToolCall]:
-        """The calls that this turn made, in either spelling."""
+        """The tool calls in this message, from `tool_calls` or the older `function_call`."""
         return [ToolCall(function=self.function_call)] if self.function_call else self.tool_calls
 
 
@@ -168,7 +168,7 @@ class ChatRequest(GenerationRequest):
 
     @property
     def continues(self) -> bool:
-        """Whether the reply goes on with the last message, under its role."""
+        """Whether the reply continues the last message, in that message's role."""
         return self.continue_final_message or not self.add_generation_prompt
 
     @property

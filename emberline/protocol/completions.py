@@ -64,7 +64,7 @@ class CompletionReply(ChoicesReply):
 
 
 class _Cursor:
-    """Counts characters, of which a token may hold only a part."""
+    """Tracks `text_offset` in characters. A token may hold only some of a character's bytes."""
 
     def __init__(self) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -77,7 +77,7 @@ class _Cursor:
 
 
 def _top(score: Scored) -> dict[str, float | None] | None:
-    """The chosen token is always among them. Of two that decode alike, the likelier stands."""
+    """The top logprobs, always including the chosen token. If two decode alike, the likelier is kept."""
     if score.logprob is None:
         return None
     top: dict[str, float | None] = {}

@@ -1,4 +1,7 @@
-"""What the engine says, whichever API asked: deltas of each choice, then the usage."""
+"""The engine's output for any API: a stream of deltas for each choice, then the usage.
+
+`ChoicesReply` turns that stream into the chunks, or the whole body, of a chat or completion reply.
+"""
 
 import time
 import uuid
@@ -17,11 +20,11 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True, slots=True)
 class Scored:
-    """A token with its logprob, and the likeliest tokens for its place."""
+    """A token with its logprob, and the likeliest tokens at its position."""
 
     text: str
     utf8: bytes
-    logprob: float | None  # None: the first token of a prompt
+    logprob: float | None  # None for the first token of a prompt
     top: tuple["Scored", ...] = ()
     is_end: bool = False
 
@@ -41,7 +44,7 @@ class Delta:
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     scores: list[Scored] = field(default_factory=list)
-    logprob: float | None = None  # of the token that it stands for, if any
+    logprob: float | None = None  # of the token that produced this delta, if any
 
     @staticmethod
     def join(deltas: list["Delta"]) -> "Delta":

@@ -1,4 +1,4 @@
-"""The Embeddings API."""
+"""The Embeddings API: the request, and the body of its reply."""
 
 import base64
 import struct

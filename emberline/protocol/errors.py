@@ -1,18 +1,18 @@
-"""The error tree.
+"""The exception hierarchy, and the conversion of pydantic's validation errors into it.
 
 EmberlineError
-├── SetupError            the operator must change something; one line on the terminal
-└── ApiError              500; it and all below reach clients in OpenAI's error envelope
-    ├── InvalidRequest    400
-    │   ├── Unauthorized  401
-    │   ├── Forbidden     403
-    │   ├── NotFound      404
-    │   ├── Stalled       408
-    │   ├── Conflict      409
-    │   └── TooLarge      413
-    ├── OutOfTime         504
-    └── Unavailable       503; not the request's fault, so worth retrying
-        └── Overloaded    429
+├── SetupError             the operator must change something; printed as one line on the terminal
+└── ApiError               500; sent to clients, like all its subclasses, in OpenAI's error envelope
+    ├── InvalidRequest     400
+    │   ├── Unauthorized   401
+    │   ├── Forbidden      403
+    │   ├── NotFound       404
+    │   ├── RequestTimeout 408
+    │   ├── Conflict       409
+    │   └── TooLarge       413
+    ├── DeadlineExceeded   504
+    └── Unavailable        503; not the request's fault, so worth retrying
+        └── Overloaded     429
 """
 
 import math
@@ -48,7 +48,7 @@ class InvalidRequest(ApiError):
     type = "invalid_request_error"
 
     def renamed(self, param: str) -> Self:
-        """The same complaint, about the field that the caller really sent."""
+        """A copy of this error that names `param`, the field that the caller actually sent."""
         return type(self)(
             self.message.replace(f"'{self.param}'", f"'{param}'", 1), param=param, code=self.code
         )
@@ -85,7 +85,7 @@ class RequestTimeout(InvalidRequest):
 
 class Conflict(InvalidRequest):
     status = 409
-    # The SDK retries a 409 unless told not to, and ours never change their mind.
+    # The SDK retries a 409 unless told not to, but a retry would get the same conflict.
     headers = {"x-should-retry": "false"}
 
 
@@ -95,7 +95,7 @@ class TooLarge(InvalidRequest):
 
 class DeadlineExceeded(ApiError):
     status = 504
-    headers = {"x-should-retry": "false"}  # a repeat would take just as long
+    headers = {"x-should-retry": "false"}  # a retry would take just as long
 
 
 class Unavailable(ApiError):
@@ -112,8 +112,9 @@ class Overloaded(Unavailable):
 
 
 def explain(errors: Sequence[Mapping[str, Any]]) -> tuple[str, str]:
-    """The field, spelled like `messages[0].role`, and the reason of pydantic's first complaint."""
+    """Returns the field of pydantic's first error, written like `messages[0].role`, and its reason."""
     first = errors[0]
-    steps = (step for step in first["loc"] if not str(step).startswith("literal["))  # a union's first branch
+    # pydantic puts a union's branch, such as `literal[...]`, in the path, but that is not a field.
+    steps = (step for step in first["loc"] if not str(step).startswith("literal["))
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
     return path.removeprefix("."), first["msg"].removeprefix("Value error, ")

@@ -1,4 +1,4 @@
-"""The Files and Uploads APIs."""
+"""The request and reply types of the Files and Uploads APIs, and `Page` for paginated lists."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -78,7 +78,7 @@ class Upload(BaseModel):
     purpose: Purpose
     status: Literal["pending", "completed", "cancelled"]
     file: FileObject | None = None
-    upload_url: str | None = None  # ours: where one PUT may stand in for all the parts
+    upload_url: str | None = None  # our extension: one PUT to this URL can replace all the parts
 
 
 class UploadPart(BaseModel):

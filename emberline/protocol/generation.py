@@ -1,4 +1,7 @@
-"""The fields that steer generation, shared by chat and completions."""
+"""What chat and completions share: sampling fields, structured outputs and tool definitions.
+
+Also holds `TranslatedRequest`, the base of requests that are answered by translating them to one of the two.
+"""
 
 import json
 from abc import ABC, abstractmethod
@@ -67,7 +70,7 @@ class ResponseFormat(RequestModel):
 
 
 class Structure(RequestModel, extra="forbid"):
-    """vLLM's spelling, so that a relay can pass it on."""
+    """A constraint on the reply. It uses vLLM's field names, so that a relay can forward it unchanged."""
 
     json_: JsonObject | None = Field(None, alias="json")
     choice: Choices | None = None
@@ -186,7 +189,7 @@ class GenerationRequest(BackendRequest):
 
     @property
     def is_guided(self) -> bool:
-        """Whether a grammar is in force."""
+        """Whether a grammar constrains the reply."""
         return self.structure is not None
 
 
@@ -199,4 +202,4 @@ class TranslatedRequest(ModelRequest, ABC):
 
     @abstractmethod
     def own_name(self, param: str) -> str:
-        """What this request calls a field of its translation."""
+        """Maps a field name of the translated request back to this request's, for error messages."""

@@ -1,4 +1,4 @@
-"""`/inference` and `/inference_stream`, as simple transformers servers offer them."""
+"""`/inference` and `/inference_stream`, the API of simple transformers servers, translated to completions."""
 
 from contextlib import aclosing
 from typing import Any

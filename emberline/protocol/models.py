@@ -1,4 +1,4 @@
-"""The served model: the names that it answers to, and what decides its answers."""
+"""The served model's names, its fingerprint, and the reply types of `/v1/models`."""
 
 from typing import Literal
 
@@ -16,7 +16,7 @@ class ModelNames(BaseModel, frozen=True):
         return list(dict.fromkeys([self.id, *(alias for alias in self.aliases if alias != "*")]))
 
     def resolve(self, asked: str | None) -> str:
-        """The name that a reply carries: the one asked for, if we answer to it."""
+        """The model name for the reply: the one requested, or else `id`. Raises if it is not served."""
         if not asked:
             return self.id
         if "*" in self.aliases or asked in self.listed or asked == self.id.rpartition("/")[2]:
@@ -29,7 +29,7 @@ class ModelNames(BaseModel, frozen=True):
 
 
 class Fingerprint(BaseModel, frozen=True):
-    """A short hash of each thing that decides the answers. What could not be found out is left out."""
+    """A short hash of each thing that affects the model's answers. Parts that are unknown are omitted."""
 
     version: Literal[1] = 1
     parts: dict[str, str]

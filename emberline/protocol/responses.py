@@ -1,4 +1,4 @@
-"""The stateless Responses API, as a chat request."""
+"""The stateless Responses API: translates its request into a chat request, and the chat reply back."""
 
 import copy
 import itertools
@@ -39,7 +39,7 @@ class Reasoning(RequestModel):
 
 
 class ResponsesRequest(TranslatedRequest):
-    model_config = ConfigDict(extra="allow")  # for the fields that only chat knows
+    model_config = ConfigDict(extra="allow")  # lets the fields in `_CHAT_ONLY` through
 
     path = "/v1/responses"
     unsupported = {
@@ -113,7 +113,7 @@ def _messages(items: object) -> list[Json]:
             case {"type": "reasoning", "content": [{"text": thought}]}:
                 messages.append({"role": "assistant", "reasoning_content": thought})
             case {"type": "reasoning"}:
-                pass  # another server's, summarised or encrypted
+                pass  # reasoning from another server, which is summarised or encrypted
             case {"role": role, "content": content} if item.get("type") in (None, "message"):
                 has_thought = role == "assistant" and messages and messages[-1].keys() == _THOUGHT
                 turn = messages.pop() if has_thought else {}
@@ -180,7 +180,7 @@ class ResponsesReply(Reply):
 
 
 class _Draft:
-    """The response so far. Each change to it yields the events that tell of it."""
+    """The response being built. Each method that changes it yields the matching stream events."""
 
     def __init__(self, echoed: Json) -> None:
         self._output: list[Json] = []
@@ -196,7 +196,7 @@ class _Draft:
             "usage": None,
         }
         self._numbers = itertools.count()
-        self._scores: list[Json] = []  # of tokens whose text is still held back
+        self._scores: list[Json] = []  # logprobs of tokens whose text has not arrived yet
         self._was_cut = False
 
     def snapshot(self, name: str) -> Json:
@@ -247,7 +247,7 @@ class _Draft:
         yield self._item_event("content_part.added", content_index=0, part=part)
 
     def _call(self, call: Json) -> Iterator[Json]:
-        """A relayed call may come in many fragments, of which the first has the name."""
+        """A tool call from a relay may arrive in many fragments. The first one carries the name."""
         function = call.get("function") or {}
         if name := function.get("name"):
             call_id = call.get("id") or _new_id("call")

@@ -1,4 +1,4 @@
-"""Reads rows from a file in any supported format, chosen by its content and its name."""
+"""Detects a file's format from its content and name, and reads its rows with the matching reader."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -64,7 +64,7 @@ class RowReader:
 
     @property
     def is_json(self) -> bool:
-        """Ask only once a row has been read."""
+        """Use this only after a row has been read, because detecting the format can raise `Unreadable`."""
         return self._format in (Format.JSON_LINES, Format.JSON_ARRAY, Format.JSON_OBJECTS)
 
     @cached_property
@@ -138,7 +138,7 @@ def _json_format(start: str) -> Format:
 
 
 def _txt_format(lines: list[str], wanted: Collection[str]) -> Format:
-    """Excel gives the name .txt to the tab-separated tables that it saves."""
+    """Tells a table from a list of prompts, since Excel saves tab-separated tables as .txt too."""
     if any(find_columns(set(lines[0].split("\t")), wanted).values()):
         return Format.DELIMITED
     tabs = {line.strip().count("\t") for line in lines}

@@ -1,4 +1,4 @@
-"""CSV and TSV, whichever delimiter they were saved with."""
+"""Reads CSV and TSV files, detecting the delimiter that they were saved with."""
 
 import csv
 import re
@@ -13,13 +13,13 @@ from batch.tables.readers.text import NumberedLine, byte_length, read_lines
 from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, Unreadable
 
 _DELIMITERS = ",;\t|"
-# Text never holds a NUL, so this leaves every line whole.
+# The delimiter for a one-column file. Decoded text never holds a NUL, so no line is split.
 _ONE_COLUMN = "\0"
 _SEP_LINE = re.compile(r'"?sep=(?P<delimiter>[^"\n])"?[,;\t]*\n', re.IGNORECASE)
 _QUOTED_CELL_END = re.compile(r'"[,;\t](?! )')
 _SAMPLE_LINES = 1000
 
-# The limit is the process's, and its default is far below a long prompt.
+# This limit is process-wide, and its default is far too small for a long prompt.
 csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_LINE_BYTES))
 
 
@@ -52,7 +52,7 @@ def _sample(start: Sequence[NumberedLine | Fault], delimiter: str) -> list[RawRo
 
 
 def _fit(sample: Sequence[RawRow], wanted: Collection[str]) -> tuple[int, float]:
-    """How well a delimiter does: the wanted names that it finds, then the share of records it cuts alike."""
+    """Scores a delimiter by the wanted columns it finds, then by the share of records of equal width."""
     header = find_wanted_header(sample, wanted)
     lengths = Counter(len(record.cells) for record in sample if len(record.cells) > 1)
     alike = max(lengths.values()) / len(sample) if lengths else 0
@@ -60,7 +60,7 @@ def _fit(sample: Sequence[RawRow], wanted: Collection[str]) -> tuple[int, float]
 
 
 def _is_one_column(sample: Sequence[RawRow], wanted: Collection[str]) -> bool:
-    """Whether the delimiters that were found are only the punctuation of sentences."""
+    """Whether the file has one column, and the apparent delimiters are just punctuation in its text."""
     if header := find_wanted_header(sample, wanted):
         return len(header.cells) == 1
     if not sample or len(sample[0].cells) > 1:
@@ -84,7 +84,7 @@ def _is_one_column(sample: Sequence[RawRow], wanted: Collection[str]) -> bool:
 
 
 def _is_spaced(sample: Sequence[RawRow], wanted: Collection[str]) -> bool:
-    """Whether the table was typed as `a, b`, so that the space is no part of a cell."""
+    """Whether the table was typed as `a, b`, so that the space after a delimiter is not part of the cell."""
     header = find_wanted_header(sample, wanted)
     table = [record for record in sample[sample.index(header) if header else 0 :] if len(record.cells) > 1]
     if not table or not _has_space_after_delimiters(table[0]):
@@ -99,7 +99,7 @@ def _has_space_after_delimiters(record: RawRow) -> bool:
 def _read_records(
     lines: Iterable[NumberedLine | Fault], delimiter: str, is_spaced: bool = False
 ) -> Iterator[RawRow | Fault]:
-    """Leaves out empty rows. A lone `""` is kept: it is how a one-column table writes an empty cell."""
+    """Skips empty rows, except a lone `""`, which is how a one-column table writes an empty cell."""
     feed = _Feed(lines)
     is_spaced = is_spaced and delimiter != _ONE_COLUMN
     reader = csv.reader(feed, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)

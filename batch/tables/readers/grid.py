@@ -1,4 +1,7 @@
-"""Turns the records of a CSV file or a sheet into rows under their header."""
+"""Turns the records of a CSV file or a sheet into rows keyed by the header's column names.
+
+It reports a fault for a row that does not fit the header, or that looks like units or totals.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,7 +20,7 @@ _FEWEST_ROWS_TO_COMPARE = 2
 def read_table(
     records: Iterator[RawRow | Fault], wanted: Collection[str], *, may_be_short: bool
 ) -> Iterator[Row | Fault]:
-    """`may_be_short` is for sheets, which leave out the empty cells that end a row."""
+    """Set `may_be_short` for xlsx sheets, which omit the empty cells at the end of a row."""
     start = take_start(records)
     sample = filled_records(start)
     if not sample:
@@ -34,7 +37,7 @@ def read_table(
 
 
 def take_start(records: Iterator[RawRow | Fault]) -> list[RawRow | Fault]:
-    """Takes enough to tell the table's layout, and no more than is safe to hold."""
+    """Takes the first records: enough to detect the table's layout, but few enough to hold in memory."""
     start: list[RawRow | Fault] = []
     size = 0
     for item in records:
@@ -59,7 +62,7 @@ class _Table:
         self._names = _name_columns(header, sample)
         refuse_duplicates(self._names.values(), header.line)
         self._unnamed = [index for index in range(self._width) if index not in self._names]
-        # A spare delimiter is harmless on every row, but on one row it means that a cell was split.
+        # An extra delimiter is harmless if every row has it. On just one row, it means that a cell was split.
         sampled = {len(record.cells) for record in sample}
         self._lengths = {self._width, len(header.cells)}
         if len(sampled) == 1 and len(sample) > 1 and min(sampled) > self._width:
@@ -79,7 +82,7 @@ class _Table:
                 yield item
 
     def _repeats_header(self, item: RawRow | Fault) -> bool:
-        """Files that were joined do."""
+        """Concatenated files repeat their header, and the repeats are not data."""
         return self._width > 1 and isinstance(item, RawRow) and item.cells == self._header.cells
 
     def _check_units_and_totals(self, record: RawRow, is_last: bool) -> Fault | None:
@@ -108,7 +111,7 @@ class _Table:
 
 
 def _name_columns(header: RawRow, sample: Sequence[RawRow]) -> dict[int, str]:
-    """A column with no name gets one if it holds data, as pandas' index does, and is dropped if not."""
+    """An unnamed column, such as pandas' index, becomes "column N" if it has data, or else is dropped."""
     used = {index for record in sample for index, cell in enumerate(record.cells) if cell.strip()}
     return {
         index: cell.strip() or f"column {index + 1}"
@@ -118,7 +121,7 @@ def _name_columns(header: RawRow, sample: Sequence[RawRow]) -> dict[int, str]:
 
 
 def check_first_row(record: RawRow, below: Sequence[RawRow]) -> Fault | None:
-    """Units are words, and stand only over columns of numbers."""
+    """Detects a row of units, such as "kg": it has no numbers, and each cell is above a numeric column."""
     filled = [index for index, cell in enumerate(record.cells) if cell.strip()]
     if any(map(_NUMBER.fullmatch, record.filled)) or not all(_holds_numbers(at, below) for at in filled):
         return None

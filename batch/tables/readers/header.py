@@ -1,4 +1,4 @@
-"""Finds a table's header among its first records, under any title."""
+"""Finds a table's header among its first records, skipping any title rows above it."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -31,12 +31,12 @@ class RawRow:
 
     @cached_property
     def width(self) -> int:
-        """Counts up to the last cell that is not blank."""
+        """The number of cells up to and including the last one that is not blank."""
         return max((index for index, cell in enumerate(self.cells, 1) if cell.strip()), default=0)
 
 
 def find_header(sample: Sequence[RawRow], wanted: Collection[str]) -> RawRow:
-    """`sample` is the first records that are not blank, at least one."""
+    """`sample` holds the first records that are not blank, and must have at least one."""
     if header := find_wanted_header(sample, wanted):
         return header
     if len({record.width for record in sample}) == 1 and all(len(record.filled) == 1 for record in sample):
@@ -45,7 +45,7 @@ def find_header(sample: Sequence[RawRow], wanted: Collection[str]) -> RawRow:
 
 
 def find_wanted_header(sample: Sequence[RawRow], wanted: Collection[str]) -> RawRow | None:
-    """The record that names the most wanted columns; of equals, the first that is as wide as the table."""
+    """The record that names the most wanted columns. A tie goes to the first that is as wide as the table."""
     width = mode(record.width for record in sample) if sample else 0
     candidates = [
         record
@@ -64,7 +64,7 @@ def could_be_name(cell: str) -> bool:
 
 
 def _could_follow_title(record: RawRow, above: Sequence[RawRow]) -> bool:
-    """Keeps a cell that happens to spell a column's name from turning the rows above it into a title."""
+    """Whether the rows above could be a title. If not, `record` is data that only looks like a header."""
     if all(len(other.filled) < len(record.filled) for other in above):
         return True
     if len(above) > _MOST_LINES_IN_A_TITLE or any(cell.isdigit() for cell in record.filled):
@@ -78,14 +78,14 @@ def _could_follow_title(record: RawRow, above: Sequence[RawRow]) -> bool:
 def _header_by_shape(sample: Sequence[RawRow]) -> RawRow:
     width = mode(record.width for record in reversed(sample))
     first_full = next(index for index, record in enumerate(sample) if record.width >= width)
-    # Narrower records that an empty row sets apart from the table are its title.
+    # Narrower records above the table are its title if an empty row separates them from it.
     start = max((index for index in range(first_full + 1) if sample[index].follows_gap), default=0)
     headers = (record for record in sample[start:] if len(record.filled) > 1 or record.width >= width > 1)
     return next(headers, sample[0])
 
 
 def _header_of_one_column(sample: Sequence[RawRow]) -> RawRow:
-    """One column has no shape to go by. Its header must be a usual name, or a first prompt could be lost."""
+    """With one column, widths tell nothing. Requires a name like "text", so as not to drop a first prompt."""
     first, top = sample[0], sample[: _MOST_LINES_IN_A_TITLE + 1]
     usual = median(_words(record) for record in sample[1:] or sample)
     if _words(first) > 1 and not first.filled[0].endswith(_SENTENCE_ENDS):

@@ -1,4 +1,7 @@
-"""A file's bytes, with gzip taken off, and with the file's faults kept apart from the stream's errors."""
+"""Opens an input file, unpacks gzip, and limits how much a reader may decode (`DecodeBudget`).
+
+A damaged file raises `Unreadable`. Errors of the stream itself, such as a dropped connection, pass through.
+"""
 
 import gzip
 import io
@@ -15,9 +18,9 @@ from batch.tables.rows import Unreadable
 MAX_DECODED_BYTES = 4 * 2**30
 ALWAYS_ALLOWED_BYTES = 256 * 2**20
 MAX_EXPANSION = 1000  # times the file's size, through dictionaries and shared strings
-BYTES_PER_ROW = 32 * 1024  # on top, since every row may repeat a long prompt that is stored once
-MAX_INFLATION = 250  # the same for deflate, which stores a prompt that every row repeats in about 1/150
-# A line, a row or an XML element takes time however short it is, so these items are counted too.
+BYTES_PER_ROW = 32 * 1024  # extra budget per row, as every row may repeat a long prompt that is stored once
+MAX_INFLATION = 250  # times the file's size, through deflate, which shrinks a repeated prompt about 150-fold
+# A line, a row or an XML element takes time however short it is, so their number is limited too.
 MAX_ITEMS_PER_BYTE, ALWAYS_ALLOWED_ITEMS = 10, 2_000_000
 
 _ADVICE = "Split it, or save it as plain CSV or JSONL."
@@ -27,7 +30,7 @@ _COPY_BYTES = 2**20
 
 
 class DecodeBudget:
-    """Counts what one reading of a file decodes, and stops it at the limit.
+    """Counts the bytes and items decoded in one pass over a file, and raises `Unreadable` past the limit.
 
     `stored` is the size of the file, or for a gzip stream the part of it that has been read so far.
     """
@@ -83,7 +86,7 @@ class InputFile:
 
     @contextmanager
     def open(self) -> Iterator[tuple[BinaryIO, DecodeBudget]]:
-        """The reader must spend the allowance on whatever it decodes."""
+        """Yields the stream and its decode budget. The reader must call `spend` for all that it decodes."""
         with self._open_file() as stream:
             if self._is_gzip:
                 budget = DecodeBudget(stored=0, times=MAX_INFLATION)
@@ -93,7 +96,7 @@ class InputFile:
 
     @contextmanager
     def open_seekable(self) -> Iterator[tuple[IO[bytes], DecodeBudget]]:
-        """Gives a local file, so that whatever a parser then raises is about the content."""
+        """Yields a local file, copied if necessary, so that a parser's errors are about the content."""
         with self.open() as (stream, unpacking), ExitStack() as stack:
             file: IO[bytes] = stream
             if not (isinstance(getattr(stream, "raw", None), io.FileIO) and stream.seekable()):
@@ -133,7 +136,7 @@ class _Gunzipped(io.RawIOBase):
 
 
 class _Watched(io.RawIOBase):
-    """Notes a stream's own failure, since a dropped connection can raise what a truncated file does."""
+    """Records whether the stream failed, as a dropped connection can raise the same error as a cut file."""
 
     def __init__(self, stream: BinaryIO, budget: DecodeBudget) -> None:
         self._stream = stream

@@ -1,4 +1,4 @@
-"""JSON that is not laid out one object a line: an array, or indented objects one after another."""
+"""Reads JSON that is not one object per line: an array, or indented objects one after another."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from batch.tables.rows import MAX_LINE_BYTES, Fault, Row, Unreadable, line_too_l
 
 _REFILL_CHARACTERS = 1024 * 1024
 _SPACE = re.compile(r"[ \t\n]*")
-# This decoder only finds where a value ends. `parse_object` judges it.
+# This decoder only finds where a value ends. `parse_object` validates it.
 _scan = json.JSONDecoder(parse_int=str, strict=False).raw_decode
 
 
@@ -40,7 +40,7 @@ def _read_item(cursor: "_Cursor") -> Row | Fault:
 
 
 class _Cursor:
-    """A window on the text that always reaches past the longest value allowed."""
+    """A sliding buffer over the text. It reads far enough ahead to hold the longest value allowed."""
 
     def __init__(self, source: InputFile) -> None:
         self._pieces = read_pieces(source)
@@ -50,7 +50,7 @@ class _Cursor:
         self.line = 1
 
     def peek(self) -> str:
-        """Skips white space and gives the next character, or "" at the end of the file."""
+        """Skips white space and returns the next character, or "" at the end of the file."""
         while True:
             self._refill()
             space = _SPACE.match(self._text, self._at)

@@ -1,4 +1,4 @@
-"""Parquet, decoded by a child process whose memory and CPU time are capped.
+"""Reads Parquet in a child process whose memory and CPU time are capped.
 
 Dictionaries, run lengths, deltas and compression each let a few bytes stand for gigabytes. pyarrow has no
 limit on what it allocates for them, and the sizes in a file's footer need not be true.
@@ -21,14 +21,14 @@ MAX_SECONDS_PER_MIB = 20
 PIPE_BYTES = 64 * 1024
 
 _DECODER = [sys.executable, "-P", "-m", "batch.tables.readers.parquet_child"]
-# pyarrow's own allocator and numpy's threads reserve memory that they never use, which would count.
-_FRUGAL = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+# pyarrow's own allocator and numpy's threads reserve memory they never use, and it counts against the cap.
+_LOW_MEMORY = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 _ADVICE = "Write it with smaller pages and only the columns that are needed, or save it as JSONL."
 
 
 def read_parquet(source: InputFile) -> Iterator[Row]:
-    """A row's `line` is its number. Values keep their type where JSON has it, and are text otherwise."""
+    """A row's `line` is its row number. Values of a type that JSON lacks are converted to text."""
     with source.open_seekable() as (file, budget), closing(_decode(file, budget)) as lists:
         names = next(lists)
         refuse_duplicates(names, None)
@@ -44,7 +44,7 @@ def out_of_memory(memory: int) -> Unreadable:
 
 
 def _decode(file: IO[bytes], budget: DecodeBudget) -> Generator[list[Any], None, None]:
-    """Gives the names of the columns, and then the values of each row."""
+    """Runs the child, and yields the column names followed by the values of each row."""
     memory = min(MAX_MEMORY_BYTES, budget.most_bytes)
     with subprocess.Popen(
         [*_DECODER, str(memory), str(MAX_SECONDS_PER_MIB)],
@@ -52,7 +52,7 @@ def _decode(file: IO[bytes], budget: DecodeBudget) -> Generator[list[Any], None,
         stdin=file,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
-        env=os.environ | _FRUGAL | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | _LOW_MEMORY | {"PYTHONPATH": os.pathsep.join(sys.path)},
         start_new_session=True,  # so that Ctrl-C reaches only the parent
     ) as child:
         try:

@@ -1,6 +1,6 @@
 """The child process of `parquet.py`. Its standard input is the file, and its arguments are its limits.
 
-It writes lines of JSON: the names of the columns, the values of each row, and a fault if it meets one.
+It writes JSON lines: first the column names, then the values of each row, and last a fault if one occurs.
 """
 
 import base64
@@ -23,7 +23,7 @@ from batch.tables.jsonl import dump_line, too_deep
 from batch.tables.readers.parquet import PIPE_BYTES, out_of_memory
 from batch.tables.rows import MAX_DEPTH, MAX_LINE_BYTES, Fault, Unreadable
 
-MAX_ROW_BYTES = 32 * 2**20  # more than a request may have, since a row can hold media that no prompt uses
+MAX_ROW_BYTES = 32 * 2**20  # above the limit on a request, since a row can hold media that no prompt uses
 
 _MOST_ROWS_AT_ONCE = 64
 _PANDAS_INDEX = "__index_level_"
@@ -38,7 +38,7 @@ def main(memory: int, seconds_per_mib: float) -> None:
         inherited, _ = resource.getrlimit(resource.RLIMIT_DATA)
         most = most if inherited == resource.RLIM_INFINITY else min(most, inherited)
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
-    signal.setitimer(signal.ITIMER_PROF, seconds_per_mib)  # its signal ends the process
+    signal.setitimer(signal.ITIMER_PROF, seconds_per_mib)  # limits CPU time: SIGPROF ends the process
     written = 0
     with open(sys.stdout.fileno(), "wb", PIPE_BYTES, closefd=False) as output:
         for line in decode(sys.stdin.buffer, memory):
@@ -55,7 +55,8 @@ def decode(file: IO[bytes], memory: int) -> Iterator[bytes]:
     except Unreadable as error:
         fault = error.fault
     except Exception as error:
-        if getattr(error, "errno", None) not in (None, errno.EINVAL):  # damage can ask for a negative offset
+        # A damaged file can cause a seek to a negative offset (EINVAL). Other OS errors are not its fault.
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise
         if isinstance(error, MemoryError) or _FAILED_ALLOCATION.search(str(error)):
             fault = out_of_memory(memory).fault

@@ -1,4 +1,4 @@
-"""Text in the encodings and line endings that people save, as numbered lines."""
+"""Reads text as numbered lines, detecting UTF-8, UTF-16, UTF-32 or Windows-1252 and any line ending."""
 
 import codecs
 import io
@@ -12,7 +12,7 @@ NumberedLine = tuple[int, str]
 
 _PIECE_CHARACTERS = 64 * 1024
 _SAVE_AS_UTF8 = "Save the file as UTF-8."
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+# UTF-32's little-endian BOM starts with UTF-16's, so it must be checked first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -21,7 +21,7 @@ _MARKS = {
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _COMMON_IN_UTF8 = re.compile("[\xa0-\xff\u2010-\u2027€\ufeff\U0001f300-\U0001faff]")
-# Nearly any bytes decode as Windows-1252, so other code pages are known by the nonsense that results.
+# Nearly any bytes decode as Windows-1252, so other code pages are detected by the garbled text they give.
 _NOT_WESTERN = re.compile(
     r"""
       \ufffd                                               # a byte that Windows-1252 leaves unused
@@ -33,7 +33,7 @@ _NOT_WESTERN = re.compile(
 
 
 def read_lines(source: InputFile) -> Iterator[NumberedLine | Fault]:
-    """Gives every line, blank ones too, each ending in a line feed."""
+    """Yields every line, blank ones too, each ending in a line feed."""
     parts: list[str] = []
     size = 0
     for line, piece in read_pieces(source):
@@ -47,7 +47,7 @@ def read_lines(source: InputFile) -> Iterator[NumberedLine | Fault]:
 
 
 def read_pieces(source: InputFile) -> Iterator[NumberedLine]:
-    """Like `read_lines`, but gives a long line in several pieces and sets it no limit."""
+    """Like `read_lines`, but yields a long line in several pieces and does not limit its length."""
     line, piece = 1, "\n"
     encoding = _EncodingCheck()
     for raw in _read_raw_pieces(source):
@@ -55,7 +55,7 @@ def read_pieces(source: InputFile) -> Iterator[NumberedLine]:
             message = f"Line {line} holds a NUL byte: the file is not text, or mixes encodings."
             raise Unreadable("invalid_encoding", message, line)
         text = raw if raw.isascii() else encoding.settle(raw, line)
-        # Joined files have a BOM in the middle, and DOS programs end a file with Ctrl-Z.
+        # Concatenated files have a BOM in the middle, and DOS programs end a file with Ctrl-Z.
         if piece.endswith("\n"):
             text = text.lstrip("\ufeff\x1a")
         piece = text
@@ -70,7 +70,7 @@ def byte_length(text: str) -> int:
 
 
 def _read_raw_pieces(source: InputFile) -> Iterator[str]:
-    """Bytes that are not UTF-8 come through as surrogates, for `_EncodingWitness` to judge."""
+    """Bytes that are not UTF-8 come through as surrogates, for `_EncodingCheck` to examine."""
     wide = _wide_encoding(source.head)
     errors = "strict" if wide else "surrogateescape"
     with source.open() as (stream, budget), io.TextIOWrapper(stream, wide or "utf-8", errors) as text:
@@ -87,7 +87,7 @@ def _wide_encoding(head: bytes) -> str | None:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    # With no mark, UTF-16 shows in the zero half of each ASCII character.
+    # Without a BOM, UTF-16 is recognised by the zero byte in each ASCII character.
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(len(head) // 16, 4 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"

@@ -1,4 +1,4 @@
-"""The one sheet of a workbook that holds data, as the sheet shows it. Importing this loads openpyxl."""
+"""Finds a workbook's data sheet and reads its cells as they are displayed. Importing this loads openpyxl."""
 
 import errno
 import re
@@ -53,14 +53,15 @@ def read_xlsx(source: InputFile, wanted: Collection[str]) -> Iterator[Row | Faul
                 if sheet := _sheet_with_data(book, wanted):
                     yield from read_table(_read_records(book, sheet), wanted, may_be_short=True)
         except _DAMAGE as error:
-            # Damage can ask for a negative offset. A full disk or the like is no fault of the file.
+            # A damaged file can cause a seek to a negative offset (EINVAL).
+            # Other OS errors, such as a full disk, are not the file's fault.
             if getattr(error, "errno", None) not in (None, errno.EINVAL):
                 raise
             raise Unreadable("damaged_file", f"The xlsx file is cut short or damaged: {error}") from error
 
 
 class _ShortReads:
-    """zipfile takes an archive's whole directory in one read, and makes an object of every entry."""
+    """Limits the size of a read, since zipfile reads the whole directory at once and keeps every entry."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -81,7 +82,7 @@ def _refuse_other_archives(archive: ZipFile) -> None:
 
 
 class _Outline(NamedTuple):
-    """What is kept of a sheet's first rows. The rows themselves, of every sheet, could fill the memory."""
+    """A summary of a sheet's first rows. Keeping the rows themselves for every sheet could exhaust memory."""
 
     header_width: int | None  # None if no row names a wanted column
     widths: set[int]
@@ -107,7 +108,10 @@ def _outline(book: Workbook, sheet: str, wanted: Collection[str]) -> _Outline | 
 
 
 def _without_side_sheets(outlines: dict[str, _Outline]) -> list[str]:
-    """Notes and look-ups name no wanted column. But a sheet as wide as the table may be the rest of it."""
+    """Drops sheets of notes and look-up tables, which are recognised by having no wanted column.
+
+    A sheet as wide as the table is kept, unless it is named like notes, since it may continue the table.
+    """
     widths = {outline.header_width for outline in outlines.values() if outline.header_width}
     return [
         name
@@ -130,7 +134,7 @@ def _read_records(book: Workbook, sheet: str) -> Iterator[RawRow | Fault]:
         if isinstance(cells, Fault):
             yield cells
             continue
-        # A sheet stores no blank cells, but each row is filled out to the table's width.
+        # A sheet stores no blank cells, but each row is padded to the table's width, so charge for that.
         width = max(width, len(cells))
         book.budget.spend(_BLANK_CELL_BYTES * width if cells else 0)
         if "".join(cells).strip():

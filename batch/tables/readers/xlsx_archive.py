@@ -1,6 +1,6 @@
-"""The parts of an xlsx archive, streamed.
+"""Streams the XML parts of an xlsx archive, with limits on size, and keeps its shared strings on disk.
 
-openpyxl and calamine both keep all of a workbook's text in memory, which a large sheet does not allow.
+openpyxl and calamine both keep all of a workbook's text in memory, which is too much for a large sheet.
 """
 
 import posixpath
@@ -23,7 +23,7 @@ _ESCAPE = re.compile(r"_x(00[0-9A-Fa-f]{2})_")
 _OFFSET = struct.Struct("<Q")
 _SPAN = struct.Struct("<QQ")
 
-ELEMENT_BYTES = 32  # the least that an element counts for while it is held in memory
+ELEMENT_BYTES = 32  # the minimum size charged for an element while it is held in memory
 
 # Expat scans an unfinished tag again with each chunk, so small chunks would make a long tag slow.
 _CHUNK_BYTES = 128 * 1024
@@ -54,16 +54,16 @@ class Workbook:
         # For bzip2 and LZMA, which xlsx does not allow, zipfile sets no limit on what one read unpacks.
         if entry.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
             raise ValueError("a part is compressed with something other than deflate")
-        # zipfile unpacks no more than an entry states, so most bombs are refused before they are read.
+        # zipfile unpacks no more than an entry's stated size, so this rejects most zip bombs unread.
         DecodeBudget(entry.compress_size, MAX_INFLATION).spend(entry.file_size)
         with self._archive.open(entry) as xml:
             yield from read_elements(xml, name, within, self.budget)
 
     def _list(self, part: str, name: str, within: str | None = None) -> Iterator[dict[str, str]]:
-        """The attributes of each such element, for a caller that keeps them."""
+        """Yields the attributes of each matching element. The caller keeps them, so their size is limited."""
         size = 0
         for element in self.elements(part, name, within):
-            # A link is kept as a path that starts with the part's own folder.
+            # `len(part)` is added because a link is kept as a path that starts with the part's folder.
             size += ELEMENT_BYTES + len(part) + sum(map(len, element.attrib.values()))
             if size > MAX_LIST_BYTES:
                 raise list_too_long(f"<{name}> elements")
@@ -82,7 +82,7 @@ class Workbook:
         return any(element.get(attribute) in ("1", "true") for element in self.elements(part, name))
 
     def _number_formats(self, part: str) -> dict[str, str]:
-        """The format of each cell style, by the number that cells know it by."""
+        """Maps each style index, by which cells refer to a style, to its number format."""
         codes = STANDARD_FORMATS | {
             int(custom["numFmtId"]): custom["formatCode"]
             for custom in self._list(part, "numFmt", within="numFmts")
@@ -103,7 +103,7 @@ def list_too_long(what: str) -> Unreadable:
 
 
 class SharedStrings:
-    """The workbook's list of texts, kept in two temporary files."""
+    """The workbook's shared strings table, kept in two temporary files to save memory."""
 
     def __init__(self, texts: IO[bytes], offsets: IO[bytes]) -> None:
         self._texts, self._offsets = texts, offsets
@@ -137,7 +137,7 @@ def _link_id(sheet: dict[str, str]) -> str:
 
 
 def read_elements(xml: IO[bytes], name: str, within: str | None, budget: DecodeBudget) -> Iterator[Element]:
-    """Gives each element called `name` once it is whole. With `within`, only the children of that element.
+    """Yields each complete element called `name`. With `within`, yields only children of that element.
 
     Raises ValueError or ExpatError for XML that no spreadsheet program writes.
     """
@@ -168,7 +168,7 @@ def read_elements(xml: IO[bytes], name: str, within: str | None, budget: DecodeB
 
 
 def _refuse_doctype(*_: object) -> NoReturn:
-    """Entities and default attributes are declared there, and both repeat text without limit."""
+    """A DOCTYPE can declare entities and default attributes, both of which can repeat text without limit."""
     raise ValueError("its XML has a DOCTYPE, which the format forbids")
 
 
@@ -182,7 +182,7 @@ class _Collector:
         self._builder_depth = 0
         self._whole: list[Element] = []
         self.started = 0
-        self.released = 0  # elements that have ended and are no part of an unfinished one
+        self.released = 0  # elements that have ended and are not inside an unfinished one
 
     def take(self) -> list[Element]:
         whole, self._whole = self._whole, []

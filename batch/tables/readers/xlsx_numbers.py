@@ -1,4 +1,4 @@
-"""Shows a spreadsheet's number as its cell's format does: `007`, `15%`, `03/04/2024`."""
+"""Formats a cell's number as a spreadsheet would display it: `007`, `15%`, `03/04/2024`."""
 
 import datetime
 import re
@@ -8,7 +8,7 @@ from functools import lru_cache
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_excel
 
-# These are shown in the reader's own locale, which the file does not record, so they become ISO dates.
+# These formats depend on the viewer's locale, which the file does not record, so they become ISO dates.
 _LOCAL_DATES = dict.fromkeys([14, *range(27, 32), 36, *range(50, 59)], "yyyy-mm-dd")
 STANDARD_FORMATS: dict[int, str] = {**BUILTIN_FORMATS, **_LOCAL_DATES, 22: "yyyy-mm-dd hh:mm:ss"}
 
@@ -25,8 +25,8 @@ Tokens = tuple[str, ...]
 
 
 def show_number(stored: str, number_format: str, from_1904: bool = False) -> str:
-    """Formats that are too exotic to follow, such as fractions, give the plain number."""
-    # A spreadsheet keeps 15 digits, and what lies beyond is the noise of binary fractions.
+    """Applies the number format. For an unsupported one, such as a fraction, returns the plain number."""
+    # A spreadsheet keeps 15 digits, and any further ones are floating-point noise.
     number = Decimal(stored if stored.isdigit() else f"{float(stored):.15g}")
     sections = _sections(number_format)
     has_own_sign = number < 0 and len(sections) > 1
@@ -54,7 +54,7 @@ def _sections(number_format: str) -> list[Tokens]:
 
 
 def _is_exotic(number_format: str, tokens: Tokens) -> bool:
-    """Conditions, scaling by thousands, fractions and exponents."""
+    """Detects the unsupported formats: conditions, scaling by thousands, fractions and exponents."""
     has_condition_or_scale = re.search(r"\[[<>=]|[0#],+(?![,0#?])", number_format)
     return bool(has_condition_or_scale) or any(token.lower() in ("/", "e+", "e-") for token in tokens)
 
