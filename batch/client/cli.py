@@ -24,7 +24,7 @@ _managing = with_settings(leave_out=Settings.model_fields.keys() - _reaching)
 
 def _batch_id(text: str) -> str:
     if not ids.is_id(ids.BATCH, text):
-        raise typer.BadParameter(f"{text!r} is no batch id. `emberline batch list` shows them.")
+        raise typer.BadParameter(f"{text!r} is not a batch id. Run `emberline batch list` to see the ids.")
     return text
 
 
@@ -45,10 +45,10 @@ def _read_schema(path: Path | None) -> dict[str, Any] | None:
     match schema:
         # Read as a schema, OpenAI's wrapper would allow any reply.
         case {"json_schema": {"schema": dict()}} | {"schema": dict()}:
-            raise typer.BadParameter("give the schema alone, with no wrapper.", param_hint="--schema")
+            raise typer.BadParameter("give only the value of the 'schema' key.", param_hint="--schema")
         case dict():
             return schema
-    raise typer.BadParameter(f"{path} holds no JSON object.", param_hint="--schema")
+    raise typer.BadParameter(f"{path} must contain a JSON object.", param_hint="--schema")
 
 
 def _split(text: str | None) -> list[str] | None:
@@ -56,7 +56,9 @@ def _split(text: str | None) -> list[str] | None:
         return None
     choices = [cell.strip() for row in csv.reader(text.splitlines(), skipinitialspace=True) for cell in row]
     if not (choices and all(choices)):
-        raise typer.BadParameter("a choice is empty.", param_hint="--choices")
+        raise typer.BadParameter(
+            "a choice is empty. Separate choices with single commas.", param_hint="--choices"
+        )
     return choices
 
 

@@ -143,7 +143,9 @@ def _stage(settings: Settings, url: str | None, file: Path, recipe: Recipe) -> A
 def _report_queued(settings: Settings, url: str | None, batch: Batch) -> int:
     print(batch.id)
     if url is None:
-        _tell(f"Queued in {settings.store}, for an `emberline serve` or `emberline worker` of {batch.model}.")
+        _tell(
+            f"Queued in {settings.store}. It needs `emberline serve` or `emberline worker` on {batch.model}."
+        )
     return SUCCESS
 
 
@@ -180,17 +182,17 @@ def _check_output(out: Path, source: Path | None = None) -> None:
     except ValueError as error:
         raise SetupError(str(error)) from None
     if source and out.exists() and out.samefile(source):
-        raise SetupError("--out names the input file, which it would replace.")
+        raise SetupError("--out names the input file, which it would replace. Choose another path.")
 
 
 def _exit_code(batch: Batch, error_cells: int = 0) -> int:
     if batch.has_ended and (odd := error_cells - batch.request_counts.failed) > 0:
-        _tell(f"{odd:,} of the lines that count as done hold no answer. See their error cells.")
+        _tell(f"{odd:,} of the lines counted as done have no answer. See the error column.")
     return SOME_FAILED if batch.request_counts.failed or error_cells else SUCCESS
 
 
 def _interrupted() -> int:
-    _tell("Interrupted. The same command resumes it.")
+    _tell("Interrupted. Run the same command again to resume.")
     return INTERRUPTED
 
 

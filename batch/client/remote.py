@@ -78,7 +78,7 @@ class RemoteClient:
             with closing(response):
                 yield from response.iter_bytes()
         except httpx2.TransportError as error:
-            raise Unavailable(f"The reply from {self._url} broke off: {error}") from error
+            raise Unavailable(f"The reply from {self._url} broke off: {error}. Try again.") from error
 
     def _send(self, method: str, path: str, key: str | None = None, **content: Any) -> httpx2.Response:
         """Retries after a network error, a 429 or a 5xx. Every call of this client is safe to repeat."""

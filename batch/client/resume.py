@@ -49,7 +49,9 @@ class Run:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
-                    raise SetupError("The same batch is being run by another process.") from None
+                    raise SetupError(
+                        "Another process is running this batch. Wait for it, or stop it."
+                    ) from None
             yield
 
     @property
@@ -98,7 +100,7 @@ class Run:
         if changes:
             raise ApiError(
                 f"While {batch.id} ran, {_changed(changes)}, so it may mix the answers of two models. "
-                "Nothing was written. The same command starts anew."
+                "Nothing was written. Run the same command again to start over."
             )
 
     def _changes(self, earlier: Bookmark, batch: Batch) -> list[str]:

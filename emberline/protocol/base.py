@@ -115,7 +115,7 @@ def _as_prompts(value: object) -> list[Prompt]:
     if not (isinstance(prompts, list) and prompts and all(map(_is_prompt, prompts))):
         raise ValueError("give a string, strings, token ids, or lists of token ids")
     if len(prompts) > MAX_INPUTS:
-        raise ValueError(f"a request holds at most {MAX_INPUTS}")
+        raise ValueError(f"give at most {MAX_INPUTS} inputs in one request")
     return [whole_unicode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
 
 

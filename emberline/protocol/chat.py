@@ -153,7 +153,7 @@ class ChatRequest(GenerationRequest):
             raise invalid("tool_choice", "there are no 'tools' to call")
         if self.named and self.named not in names:
             param = "tool_choice" if isinstance(self.tool_choice, NamedTool) else "function_call"
-            raise invalid(param, f"no function on offer is named {self.named!r}")
+            raise invalid(param, f"the request defines no function named {self.named!r}")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "it needs 'logprobs' to be true")
         return self

@@ -26,7 +26,7 @@ class CompletionRequest(GenerationRequest):
         if len(self.prompt) * self.samples > MAX_INPUTS:
             raise invalid("n", f"prompts times choices must be at most {MAX_INPUTS}")
         if self.suffix and (self.echo or not all(isinstance(prompt, str) for prompt in self.prompt)):
-            raise invalid("suffix", "it goes only with prompts that are text, and without 'echo'")
+            raise invalid("suffix", "it requires text prompts, and cannot be combined with 'echo'")
         return self
 
     @property

@@ -165,7 +165,7 @@ class GenerationRequest(BackendRequest):
             raise invalid("structured_outputs", "it cannot be combined with 'response_format'")
         if self.is_guided and (self.ignore_eos or any(self.stop)):
             param = "ignore_eos" if self.ignore_eos else "stop"
-            raise invalid(param, "a structured reply or a forced call ends when it is complete")
+            raise invalid(param, "omit it, as a structured reply or a forced call ends when it is complete")
         return self
 
     @property

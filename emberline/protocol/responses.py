@@ -119,7 +119,7 @@ def _messages(items: object) -> list[Json]:
                 turn = messages.pop() if has_thought else {}
                 messages.append(turn | {"role": role, "content": _content(content)})
             case _:
-                raise invalid(f"input[{index}]", "it is no message, function_call or function_call_output")
+                raise invalid(f"input[{index}]", "give a message, function_call or function_call_output")
     return messages
 
 

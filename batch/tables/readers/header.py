@@ -97,8 +97,8 @@ def _header_of_one_column(sample: Sequence[RawRow]) -> RawRow:
         return first
     raise Unreadable(
         "ambiguous_header",
-        f"Line {first.line}, {list_names(first.filled)}, could be a header, a title or a prompt. Head the "
-        'column "prompt", name it in a template, or save the prompts alone as .txt.',
+        f"Line {first.line}, {list_names(first.filled)}, could be a header, a title or a prompt. Give the "
+        'column the header "prompt", name it in a template, or save the prompts alone as .txt.',
         first.line,
     )
 

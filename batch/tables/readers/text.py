@@ -53,7 +53,7 @@ def read_pieces(source: InputFile) -> Iterator[NumberedLine]:
     for raw in _read_raw_pieces(source):
         if "\0" in raw:
             message = f"Line {line} holds a NUL byte: the file is not text, or mixes encodings."
-            raise Unreadable("invalid_encoding", message, line)
+            raise Unreadable("invalid_encoding", f"{message} {_SAVE_AS_UTF8}", line)
         text = raw if raw.isascii() else encoding.settle(raw, line)
         # Concatenated files have a BOM in the middle, and DOS programs end a file with Ctrl-Z.
         if piece.endswith("\n"):
