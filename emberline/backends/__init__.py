@@ -1,4 +1,4 @@
-"""What answers a request once the service has validated it."""
+"""The `Backend` interface. A backend answers a request once the service has validated it."""
 
 from abc import ABC, abstractmethod
 
@@ -10,17 +10,17 @@ class Backend(ABC):
 
     @abstractmethod
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
-        """Raise every error that the request itself can cause. `request.model` names the reply."""
+        """Raise any error that the request itself causes, or return a reply labelled `request.model`."""
 
     @property
     def is_ready(self) -> bool:
         return True
 
     def start(self) -> None:  # noqa: B027
-        """Begin to get ready, without waiting. Calling it again does nothing."""
+        """Start loading, without waiting for it. Calling it again does nothing."""
 
     async def wait_until_ready(self) -> None:  # noqa: B027
-        """Start, if need be, and wait."""
+        """Call `start` if necessary, and wait until the backend is ready."""
 
     def close(self) -> None:  # noqa: B027
         """Stop whatever `start` began."""

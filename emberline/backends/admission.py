@@ -1,4 +1,4 @@
-"""Admission control: a live call gets a 429 when `max_running` plus `max_waiting` are already taken."""
+"""Admission control: a live call gets a 429 when all `max_running` + `max_waiting` slots are taken."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing

@@ -1,4 +1,6 @@
-"""Another Lambda function as a backend: HTTP, carried by InvokeWithResponseStream."""
+"""The GPU function as a backend: a relay that sends HTTP through Lambda's InvokeWithResponseStream, and a
+fallback that answers on this machine's CPU while that function wakes.
+"""
 
 import asyncio
 import json
@@ -39,7 +41,7 @@ def function_backend(settings: Settings, function: str) -> RelayBackend:
 class _Invoker(httpx2.AsyncBaseTransport):
     def __init__(self, function: str, most_calls: int) -> None:
         self._function = function
-        # boto3's own time-out and retries would run a long generation again.
+        # With its default timeout and retries, boto3 would run a long generation a second time.
         self._lambda = aws.client(
             "lambda",
             read_timeout=_LONGEST_CALL_SECONDS,
@@ -68,7 +70,7 @@ class _Invoker(httpx2.AsyncBaseTransport):
                 raise httpx2.ReadError(str(error)) from error
 
     def _invoke(self, event: dict[str, Any]) -> Any:
-        payload = json.dumps(event, ensure_ascii=False).encode()  # escapes would treble some texts
+        payload = json.dumps(event, ensure_ascii=False).encode()  # escapes can triple the size
         with aws.aws_call(_NAME):
             try:
                 return self._lambda.invoke_with_response_stream(FunctionName=self._function, Payload=payload)
@@ -83,7 +85,7 @@ class _Invoker(httpx2.AsyncBaseTransport):
 
 
 class _Payload(httpx2.AsyncByteStream):
-    """Read by a thread of its own: boto3 cannot be interrupted, and calls given up on would fill a pool."""
+    """Has its own reader thread: boto3 cannot be interrupted, so abandoned calls would fill a shared pool."""
 
     def __init__(self, pieces: Pieces) -> None:
         self._loop = asyncio.get_running_loop()
@@ -141,13 +143,16 @@ def _url_event(path: str, body: str) -> dict[str, Any]:
 
 
 class FallbackBackend(Backend):
-    """`hasty` and `patient` reach the same function. The first try, even if refused, is what wakes it."""
+    """Answers live calls on the local CPU while the GPU function wakes.
+
+    `without_wait` and `with_wait` both call that function. The first attempt wakes it, even if refused.
+    """
 
     def __init__(self, without_wait: Backend, local: Backend, with_wait: Backend) -> None:
         self._without_wait, self._local, self._with_wait = without_wait, local, with_wait
 
     async def prepare(self, request: BackendRequest, priority: Priority) -> Reply:
-        if priority is Priority.BATCH:  # it can wait, and has no header to tell of the CPU
+        if priority is Priority.BATCH:  # a batch line can wait, and has no header to report a fallback
             return await self._with_wait.prepare(request, priority)
         try:
             return await self._without_wait.prepare(request, priority)
@@ -155,7 +160,7 @@ class FallbackBackend(Backend):
             log.info("Falling back: %s", error)
         try:
             reply = await self._local.prepare(request, priority)
-        except SetupError:  # the model does not fit here
+        except SetupError:  # the model cannot be loaded here, for example for lack of memory
             return await self._with_wait.prepare(request, priority)
         reply.headers = {"x-emberline-fallback": "cpu"}
         return reply

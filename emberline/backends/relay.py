@@ -1,4 +1,4 @@
-"""Relays requests to another OpenAI-compatible server."""
+"""The relay: forwards requests to an OpenAI-compatible server, with retries, and translates its errors."""
 
 import asyncio
 import random
@@ -24,22 +24,22 @@ from emberline.settings import Settings
 
 _BATCH_PATIENCE_SECONDS = 300
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
-_LONGEST_HOLD_SECONDS = 60  # for which one Retry-After holds batch lines back
-_BUSY = (429, 503)  # not 504: that work was begun, and a repeat would take just as long
-_BAD_GATEWAY = 502  # a server that is down, or a request that a proxy will never pass
+_LONGEST_HOLD_SECONDS = 60  # the longest that one Retry-After may delay batch lines
+_BUSY = (429, 503)  # not 504: the server began that work, and a retry would take just as long
+_BAD_GATEWAY = 502  # either the server is down, or a proxy will never pass this request
 _REJECTED = (400, 413, 422)
 _DOWN, _FAILED = "upstream_unavailable", "upstream_error"
 
 
 class RelayBackend(Backend):
-    """`name` is how errors speak of the other server, whose address is no business of clients."""
+    """Errors call the other server `name`, so that clients do not learn its address."""
 
     def __init__(self, settings: Settings, http: httpx2.AsyncClient, name: str) -> None:
         self._settings = settings
         self._http = http
         self._name = name
         self._slots = asyncio.Semaphore(settings.max_running)
-        # The other seats are kept for live calls.
+        # Batch lines get three quarters of the slots. The rest are kept for live calls.
         self._batch_slots = asyncio.Semaphore(max(1, settings.max_running * 3 // 4))
         self._lines_wait_until = 0.0
         self._admission = Admission(settings.max_running + settings.max_waiting)
@@ -53,7 +53,7 @@ class RelayBackend(Backend):
         return await self._admission.admit(priority, 1, start)
 
     async def _exchange(self, request: BackendRequest, priority: Priority) -> Chunks:
-        """Yields once when the other server has accepted the request, and then what it says."""
+        """Yield `{}` once the other server has accepted the request, then its reply or its chunks."""
         give_up = time.monotonic() + self._settings.wake_seconds
         try:
             async with self._batch_slots if priority is Priority.BATCH else nullcontext(), self._slots:
@@ -73,8 +73,8 @@ class RelayBackend(Backend):
             raise self._broke_off(error) from error
 
     async def _run_line(self, request: BackendRequest) -> Json:
-        """A failure is the line's own only if the server answers a trivial request meanwhile."""
-        # A Retry-After holds back all batch lines, and not only its own.
+        """Run a batch line. A failure counts against it only if a trivial request then succeeds."""
+        # A Retry-After delays all batch lines, not only the one that received it.
         await asyncio.sleep(self._lines_wait_until - time.monotonic())
         try:
             return await self._ask(request, time.monotonic() + _BATCH_PATIENCE_SECONDS)
@@ -92,7 +92,7 @@ class RelayBackend(Backend):
         return self._parse((await self._send(request, Priority.BATCH, give_up)).content, request)
 
     async def _send(self, request: BackendRequest, priority: Priority, give_up: float) -> httpx2.Response:
-        """Returns a success. Tries again for as long as the other server has surely not begun the work."""
+        """Return a successful response. Retries until `give_up`, but only if the work cannot have begun."""
         live, pause = priority is Priority.LIVE, _FIRST_PAUSE
         while True:
             try:
@@ -122,7 +122,7 @@ class RelayBackend(Backend):
         return await self._http.send(message, stream=True)
 
     async def _post_line(self, request: BackendRequest) -> httpx2.Response:
-        """Reads the whole reply under one clock, since a server that hangs may still send blanks."""
+        """Read the whole reply under one deadline, since a hung server may keep sending whitespace."""
         seconds = self._settings.upstream_timeout_seconds
         try:
             async with asyncio.timeout(seconds), aclosing(await self._post(request)) as response:
@@ -143,7 +143,7 @@ class RelayBackend(Backend):
             return DeadlineExceeded(
                 f"{self._name} ran out of time: {error['message']}", code="deadline_exceeded"
             )
-        # Any other 4xx is most likely about our key, address or model name, and not about the caller's.
+        # Any other 4xx most likely means that our key, URL or model name is wrong, not the caller's request.
         kind = ApiError if response.status_code >= 500 else Unavailable
         return kind(f"{self._name} answered {response.status_code}: {error['message']}", code=_FAILED)
 
@@ -170,7 +170,7 @@ class RelayBackend(Backend):
             raise ApiError(reason, code=_FAILED) from None
 
     def _broke_off(self, cause: object) -> ApiError:
-        # Not `Unavailable`: as when a worker dies, the request may be what killed it.
+        # Not `Unavailable`: this request may be what crashed the server, just as a line may crash a worker.
         return ApiError(f"{self._name} broke off: {cause}", code=_FAILED)
 
 
@@ -201,7 +201,7 @@ def upstream_backend(settings: Settings, url: str) -> RelayBackend:
         base_url=address if address.path.strip("/") else address.copy_with(path="/v1"),
         headers={"Authorization": f"Bearer {key}"} if key else {},
         timeout=httpx2.Timeout(3600, connect=10),
-        # A connection that the server has just dropped for idleness would look like a death in mid-request.
+        # Expire idle connections early: reusing one that the server just closed would look like a crash.
         limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
     )
     return RelayBackend(settings, http, "The upstream server")

@@ -1,6 +1,6 @@
-"""Checks what another server says, once, so that all that follows can trust it.
+"""Validates and normalises the replies that the relay receives, so that later code can trust them.
 
-Only the fields that Emberline reads are described. The others pass as they came.
+Only the fields that Emberline reads are described here. The others pass through unchanged.
 """
 
 import json
@@ -19,11 +19,11 @@ from emberline.protocol.errors import explain
 C = TypeVar("C")
 
 _MOST_DEPTH = 64
-_IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token that has no chance
+_IMPOSSIBLE = -9999.0  # OpenAI's logprob for a token with zero probability
 
 
 def load(data: bytes) -> Any:
-    """JSON that can be stored and sent on. Raises `ValueError`."""
+    """Parse JSON into values that are safe to store and send on. Raises `ValueError`."""
     try:
         return _writable(json.loads(data), _MOST_DEPTH)
     except RecursionError:
@@ -31,7 +31,7 @@ def load(data: bytes) -> Any:
 
 
 def inspect(body: Any, request: BackendRequest) -> Json:
-    """A reply to the request, or a chunk of one, with its counts made whole. Raises `ValueError`."""
+    """Validate a reply or a chunk of one, and make its token counts integers. Raises `ValueError`."""
     try:
         reply: Json = _in_order_of(body, _SHAPES[request.path, request.stream].validate_python(body))
     except ValidationError as error:
@@ -44,7 +44,7 @@ def inspect(body: Any, request: BackendRequest) -> Json:
 
 
 def _in_order_of(given: Any, checked: Any) -> Any:
-    """Validation moves the fields that it knows to the front."""
+    """Restore the server's order of fields, because pydantic moves the ones it knows to the front."""
     match given, checked:
         case dict(), dict():
             return {name: _in_order_of(given.get(name), checked[name]) for name in given | checked}
@@ -59,7 +59,7 @@ def _writable(value: Any, depth: int) -> Any:
             if value == -math.inf:
                 return _IMPOSSIBLE
             raise ValueError(f"{value} is not a number")
-        case str():  # half of a surrogate pair is what some servers make of an emoji that was cut
+        case str():  # some servers send a lone surrogate when an emoji is cut in two
             return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         case list() | dict() if not depth:
             raise RecursionError
@@ -84,14 +84,14 @@ def _count(name: str, value: Any) -> Any:
 
 
 def _joined(content: Any) -> Any:
-    """Some servers give a list of parts."""
+    """Join content into a string, because some servers send a list of parts."""
     if not isinstance(content, list):
         return content
     return "".join(str(part["text"]) for part in content if isinstance(part, dict) and "text" in part)
 
 
 def _serialised(arguments: Any) -> Any:
-    """Some servers give an object."""
+    """Write a call's arguments as a JSON string, because some servers send an object."""
     return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
 
 
@@ -156,7 +156,7 @@ class _Whole(_Open, Generic[C]):
 
 
 class _Chunk(_Open, Generic[C]):
-    # The last may hold nothing but the usage.
+    # The last chunk may hold only the usage, with no choices.
     choices: Annotated[list[C], BeforeValidator(lambda given: given or []), Field(default_factory=list)]
 
 

@@ -1,1 +1,1 @@
-"""Continuous batching over plain integers. Tensors live behind the `Runner` interface."""
+"""Continuous batching. The engine sees only token ids and block numbers; a `Runner` holds the tensors."""

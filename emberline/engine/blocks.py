@@ -1,4 +1,4 @@
-"""Which KV blocks are in use, and which prefixes they hold."""
+"""The KV block pool and prefix cache: which blocks are in use, and which prefixes they hold."""
 
 import hashlib
 from array import array
@@ -9,16 +9,16 @@ from emberline.engine.sequence import Sequence
 
 
 class BlockPool:
-    """Counted references to blocks. A full block that nobody uses stays findable until its room is needed."""
+    """Reference-counted blocks. An unused full block stays in the prefix cache until it is evicted."""
 
     def __init__(self, size: int, block_tokens: int, spare: int | None = None) -> None:
         self.size = size
         self.block_tokens = block_tokens
         self._users = [0] * size
         self._spare = size if spare is None else spare
-        self._touched = 0  # the blocks from here on were never used, and take no memory
+        self._touched = 0  # blocks from this index on have never been used, so they take no memory
         self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unused, oldest first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -30,7 +30,7 @@ class BlockPool:
         return -(-tokens // self.block_tokens)
 
     def find_prefix(self, sequence: Sequence) -> list[int]:
-        """The blocks that already hold its start. Never a token whose logits are needed."""
+        """The cached blocks that hold the sequence's prefix, up to the first token that needs logits."""
         found, needed = [], sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
         for index in range(needed // self.block_tokens):
             block = self._block_of.get(self._hash(sequence, index))
@@ -51,7 +51,7 @@ class BlockPool:
         return blocks
 
     def give_back(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # a prefix's end is useless without its start, so it goes first
+        for block in reversed(blocks):  # evict a prefix's end first: it is useless without the start
             self._users[block] -= 1
             if self._users[block]:
                 continue
@@ -61,7 +61,7 @@ class BlockPool:
                 self._blank.append(block)
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
-        """Make findable the blocks that the tokens `start:end` fill up."""
+        """Add to the prefix cache the blocks that the tokens `start:end` fill up."""
         for index in range(start // self.block_tokens, end // self.block_tokens):
             digest, block = self._hash(sequence, index), sequence.blocks[index]
             if self._block_of.setdefault(digest, block) == block:
@@ -83,7 +83,7 @@ class BlockPool:
         return block
 
     def _hash(self, sequence: Sequence, index: int) -> bytes:
-        """Of all tokens up to the block's end. Cryptographic, as a collision would mix two prompts."""
+        """Hash all tokens up to the block's end. SHA-256, because a collision would mix two prompts."""
         hashes = sequence.block_hashes
         while len(hashes) <= index:
             start = len(hashes) * self.block_tokens

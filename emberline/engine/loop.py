@@ -1,4 +1,4 @@
-"""The engine: one thread that schedules, runs and records, step after step."""
+"""The engine loop: one thread that schedules a step, runs the model and delivers the sampled tokens."""
 
 import logging
 import math
@@ -28,34 +28,34 @@ Listener = Callable[[Token | ApiError], None]
 
 
 class Engine:
-    """`submit`, `cancel` and `stop` may be called from any thread. Listeners are called on the engine's."""
+    """Any thread may call `submit`, `cancel` and `stop`. Listeners are called on the engine's thread."""
 
     def __init__(self, runner: Runner, limits: Limits) -> None:
         self.scheduler = Scheduler(limits, share_prefixes=runner.shares_prefixes, on_release=runner.forget)
         self._runner = runner
         self._listeners: dict[Sequence, Listener] = {}
-        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopped = False
 
     def submit(self, sequences: list[Sequence], listener: Listener) -> None:
-        self._orders.put(partial(self._add, sequences, listener))
+        self._commands.put(partial(self._add, sequences, listener))
 
     def cancel(self, sequence: Sequence) -> None:
-        self._orders.put(partial(self._drop, sequence))
+        self._commands.put(partial(self._drop, sequence))
 
     def stop(self) -> None:
-        self._orders.put(partial(setattr, self, "_stopped", True))
+        self._commands.put(partial(setattr, self, "_stopped", True))
 
     def run(self) -> None:
         """Work until stopped. Raises if the model can no longer run at all."""
         while not self._stopped:
             if not self.scheduler:
-                self._orders.get()()  # blocks, so an idle engine uses no CPU
+                self._commands.get()()  # blocks, so an idle engine uses no CPU
             self.step()
 
     def step(self) -> None:
-        while not self._orders.empty():
-            self._orders.get()()
+        while not self._commands.empty():
+            self._commands.get()()
         chunks = self.scheduler.schedule()
         if not chunks:
             return
@@ -72,14 +72,14 @@ class Engine:
             log.exception("A step failed")
             for chunk in chunks:
                 self._fail(chunk, f"The model failed on a step that held this request: {error}")
-            with suppress(OutOfMemory):  # which is no sign of a broken model
+            with suppress(OutOfMemory):  # running out of memory does not mean that the model is broken
                 self.probe()
             return
         for chunk, draw in zip([chunk for chunk in chunks if chunk.catches_up], draws, strict=True):
             self._record(chunk, draw)
 
     def probe(self) -> None:
-        """Run one harmless token, to tell a broken model from a bad request. Raises if that fails."""
+        """Run one dummy token, to tell a broken model from a bad request. Raises if the model fails."""
         sequence = Sequence([0], Sampling(max_tokens=1))
         sequence.blocks = self.scheduler.pool.take([], 1)
         try:

@@ -1,4 +1,4 @@
-"""The seam between the engine and a model."""
+"""The interface between the engine and a model: `Runner`, and the `LoadedModel` that loading returns."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 ReadImages = Callable[[dict[str, Any], list[str]], tuple[list[int], Mapping[str, Any]]]
-"""From a chat template's arguments and data URLs to a prompt's tokens and the model's other inputs."""
+"""Takes chat template arguments and image data URLs. Returns the prompt's tokens and the image inputs."""
 
 
 class OutOfMemory(Exception):
@@ -20,13 +20,13 @@ class OutOfMemory(Exception):
 
 class Runner(Protocol):
     shares_prefixes: bool
-    """Whether KV lies in the pool's blocks, where another sequence can read it."""
+    """Whether the KV cache is kept in the pool's blocks, which prefix caching requires."""
 
     def run(self, chunks: list[Chunk]) -> list[Draw]:
-        """Compute the chunks, and draw a token for each one that catches up, in order.
+        """Compute the chunks, and sample a token for each one that `catches_up`, in order.
 
-        A chunk may read shared blocks that an earlier chunk of the same step writes.
-        After `OutOfMemory` every sequence is forgotten, so a step may be left half done.
+        A chunk may read shared blocks that an earlier chunk of the same step writes. After `OutOfMemory` the
+        engine calls `forget` for every sequence, so the runner may leave that step half done.
         """
 
     def forget(self, sequence: Sequence) -> None:
@@ -48,8 +48,6 @@ class LoadedModel:
     context_length: int
     vocabulary_size: int
     end_tokens: frozenset[int] = frozenset()
-    defaults: Mapping[str, float] = field(
-        default_factory=dict
-    )  # fields of `Sampling`, as the model likes them
+    defaults: Mapping[str, float] = field(default_factory=dict)  # the model's own defaults for `Sampling`
     read_images: ReadImages | None = None
-    embedding: Embedding | None = None  # set for a model that embeds, and does not generate
+    embedding: Embedding | None = None  # set only for an embedding model, which cannot generate

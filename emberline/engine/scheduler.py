@@ -1,4 +1,4 @@
-"""Decides whose tokens each step computes."""
+"""The scheduler: decides which tokens each step computes, and which sequences to admit or preempt."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from emberline.engine.blocks import BlockPool
 from emberline.engine.sequence import Chunk, Sequence
 from emberline.protocol.base import Priority
 
-_CALM_STEPS = 64  # that pass before a step which ran out of memory may grow again
+_CALM_STEPS = 64  # steps to wait after running out of memory before the token budget may grow again
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,9 @@ class Limits:
     step_tokens: int
     max_running: int
     block_tokens: int = 16
-    batch_share: float = 0.1  # of the tokens computed, however many live calls there are
-    spare_blocks: int | None = None  # unused prefixes worth touching new memory for; None: all
+    batch_share: float = 0.1  # the share of computed tokens that batch lines get, however busy the server is
+    # With more unused cached blocks than this, the pool evicts one before it uses new memory. None: no limit.
+    spare_blocks: int | None = None
 
     @property
     def tokens(self) -> int:
@@ -27,7 +28,7 @@ class Limits:
 
 
 class _Budget:
-    """The tokens that a step may hold. It grows back only as sequences end, so that retries end too."""
+    """A step's token budget. Once halved, it grows only when a sequence ends, so retries cannot loop."""
 
     def __init__(self, most: int) -> None:
         self.tokens = self._most = most
@@ -49,10 +50,10 @@ class _Budget:
 
 
 class Scheduler:
-    """Serves one line in order: live calls, then batch lines, each by arrival.
+    """Serves one queue in order: live calls first, then batch lines, each in order of arrival.
 
-    A sequence may take room only from those behind it. The first can therefore always run, and all
-    end in their turn.
+    A sequence may preempt only those behind it. So the first one can always run, and every sequence finishes
+    eventually.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Scheduler:
         return sum(map(len, self._queues.values()))
 
     def add(self, sequence: Sequence) -> None:
-        longest = sequence.prompt_length + sequence.sampling.max_tokens - 1  # the last is never computed
+        longest = sequence.prompt_length + sequence.sampling.max_tokens - 1  # the last token needs no KV
         if not sequence.tokens or self.pool.blocks_for(longest) > self.pool.size:
             raise ValueError(f"a sequence of {longest} tokens cannot run in this pool")
         self._queues[sequence.priority][sequence] = None
@@ -86,7 +87,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         self._promote()
         queue, live = self._ordered(), self._queues[Priority.LIVE]
-        # Batch lines sit out a step that a live call's first token waits for, which keeps that step short.
+        # While a live call waits for its first token, skip the batch queue, to keep the step short.
         is_urgent = any(each.priority is Priority.LIVE and not each.output_length for each in live)
         chunks, budget = [], self._budget.spend()
         for place, sequence in enumerate(queue[: len(live)] if is_urgent else queue):
@@ -95,7 +96,7 @@ class Scheduler:
             start = sequence.computed
             end = sequence.computed = min(len(sequence.tokens), start + budget)
             if self._shares(sequence):
-                # Published before it is computed, so that prompts which arrive together share it too.
+                # Cache the blocks before computing them, so that prompts that arrive together share them.
                 self.pool.publish(sequence, start, end)
             chunks.append(Chunk(sequence, start, end))
             budget -= end - start
@@ -114,13 +115,14 @@ class Scheduler:
         self.remove(chunk.sequence)
 
     def shrink(self, chunks: list[Chunk]) -> bool:
-        """Take back a step that ran out of memory. False if it was one token, with nothing else running.
+        """Undo a step that ran out of memory, and halve the token budget.
 
-        All are preempted, which frees what a runner holds for them. Their full blocks stay findable.
+        Every sequence is preempted, which frees what the runner holds for it. Its full blocks stay cached.
+        Returns False if the step cannot shrink: it was one token, with nothing else running.
         """
         tokens = sum(chunk.width for chunk in chunks)
         if tokens == len(self._running) == 1:
-            self._budget.reset()  # the cause is about to go
+            self._budget.reset()  # the engine is about to fail the sequence that caused this
             return False
         for chunk in chunks:
             self._retract(chunk)
@@ -130,7 +132,7 @@ class Scheduler:
         return True
 
     def _retract(self, chunk: Chunk) -> None:
-        """What it was to write must never be found."""
+        """Remove the chunk's blocks from the prefix cache, because their KV may not have been written."""
         self.pool.unpublish(chunk.sequence.blocks[chunk.start // self.pool.block_tokens :])
 
     def _ordered(self) -> list[Sequence]:
@@ -146,7 +148,7 @@ class Scheduler:
         return True
 
     def _reserve(self, sequence: Sequence) -> bool:
-        """Give it a seat and blocks for every token that it knows, or nothing."""
+        """Reserve a slot and blocks for all of the sequence's tokens. Takes nothing unless all fit."""
         admitting = sequence not in self._running
         if admitting and len(self._running) >= self._limits.max_running:
             return False
@@ -163,7 +165,7 @@ class Scheduler:
         return True
 
     def _shares(self, sequence: Sequence) -> bool:
-        return self._share_prefixes and sequence.images is None  # two pictures have the same tokens
+        return self._share_prefixes and sequence.images is None  # different images have the same token ids
 
     def _release(self, sequence: Sequence) -> None:
         if sequence in self._running:
@@ -173,17 +175,21 @@ class Scheduler:
             self._on_release(sequence)
 
     def _count_share(self, chunks: list[Chunk]) -> None:
-        """Promoted lines run on credit. The others use what is left over, which earns live calls none."""
+        """Update the number of tokens that batch lines are owed.
+
+        Promoted lines may take it below zero. Other lines only use budget that live calls left over, so they
+        stop at zero and earn live calls no credit.
+        """
         live, batch = self._queues[Priority.LIVE], self._queues[Priority.BATCH]
         lines = [chunk for chunk in chunks if chunk.sequence.priority is Priority.BATCH]
         self._owed += self._limits.batch_share * sum(chunk.width for chunk in chunks)
         self._owed -= sum(chunk.width for chunk in lines if chunk.sequence in live)
         self._owed -= min(max(0, self._owed), sum(chunk.width for chunk in lines if chunk.sequence in batch))
         if {sequence.priority for sequence in chain(live, batch)} != set(Priority):
-            self._owed = 0  # nobody is kept waiting by the other kind
+            self._owed = 0  # with only one kind of request, neither delays the other
 
     def _promote(self) -> None:
-        """Batch lines that are owed a step's worth go ahead of the live calls that have not begun."""
+        """Once batch lines are owed a full step, move the oldest ahead of live calls not yet admitted."""
         if self._owed <= self._limits.step_tokens:
             return
         live, batch = self._queues[Priority.LIVE], self._queues[Priority.BATCH]
@@ -191,11 +197,11 @@ class Scheduler:
         due = self._owed - self._limits.step_tokens - sum(map(_gap, promoted))
         slots = math.ceil(2 * self._limits.batch_share * self._limits.max_running) - len(promoted)
         not_begun = [each for each in live if each.priority is Priority.LIVE and each.cached_tokens is None]
-        for queue in list(islice(batch, slots)):
+        for line in list(islice(batch, slots)):
             if due <= 0:
                 break
-            due -= _gap(queue)
-            live[queue] = batch.pop(queue)
+            due -= _gap(line)
+            live[line] = batch.pop(line)
         for call in not_begun:
             live[call] = live.pop(call)
 

@@ -1,4 +1,4 @@
-"""One stream of tokens in the engine."""
+"""The engine's data: a sequence, its sampling parameters, a sampled token and a scheduled chunk."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,26 +23,26 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
     end_tokens: frozenset[int] = frozenset()
-    ranks: int = 0  # how many of the likeliest tokens to report with each draw
-    choices: int = 1  # how many sequences have this prompt
+    ranks: int = 0  # how many top logprobs to report with each sampled token
+    choices: int = 1  # how many sequences the request samples from this prompt
 
 
 class Draw(NamedTuple):
     token: int
-    logprob: float  # the model's own, before temperature, penalties and bias
+    logprob: float  # the raw logprob, before temperature, penalties and bias
     top: tuple[tuple[int, float], ...] = ()
 
 
 class Guide(Protocol):
     def allowed(self) -> bytes | None:
-        """One bit for each token that may come next, the lowest first. None allows all."""
+        """A bitmask of the tokens that may come next, lowest token id first. None allows all."""
 
     def accept(self, token: int) -> None:
-        """Raises `ApiError` if the sequence cannot go on."""
+        """Advance past the sampled token. Raises `ApiError` if the sequence cannot continue."""
 
 
 class Sequence:
-    """Tokens that are known, and how many of them are computed. A step works on the gap."""
+    """Prompt and output tokens. Each step, prefill or decode, computes tokens from `computed` onwards."""
 
     def __init__(
         self, prompt: list[int], sampling: Sampling, choice: int = 0, priority: Priority = Priority.LIVE
@@ -53,13 +53,13 @@ class Sequence:
         self.choice = choice
         self.priority = priority
         self.guide: Guide | None = None
-        self.images: Mapping[str, Any] | None = None  # the model's inputs beside the prompt's tokens
+        self.images: Mapping[str, Any] | None = None  # the model's image inputs
         self.computed = 0
         self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
-        self.cached_tokens: int | None = None  # of the prompt, when it was first admitted
+        self.cached_tokens: int | None = None  # prefix cache hits at first admission; None until then
         # A runner fills these in.
-        self.prompt_scores: list[Draw] | None = None  # from the second token on; a list asks for them
+        self.prompt_scores: list[Draw] | None = None  # prompt logprobs from token 2 on; [] requests them
         self.embedding: list[float] = []
 
     @property
@@ -72,7 +72,7 @@ class Sequence:
 
     @property
     def unscored(self) -> range:
-        """The positions whose logits are still needed to score the prompt."""
+        """The positions whose logits are still needed for prompt logprobs."""
         return (
             range(0) if self.prompt_scores is None else range(len(self.prompt_scores), self.prompt_length - 1)
         )
@@ -102,6 +102,6 @@ class Chunk:
 
     @property
     def unscored(self) -> range:
-        """Its positions whose logits are needed to score the prompt."""
+        """The positions in this chunk whose logits are needed for prompt logprobs."""
         wanted = self.sequence.unscored
         return range(max(self.start, wanted.start), min(self.end, wanted.stop))

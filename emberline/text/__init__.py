@@ -1,1 +1,1 @@
-"""Between text and tokens: prompts on the way in, whole characters and stop strings on the way out."""
+"""Converts between text and tokens: chat templates, structured outputs, detokenizing and reply parsing."""

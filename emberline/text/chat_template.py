@@ -1,4 +1,6 @@
-"""A chat request as the token ids of a prompt, and what to expect of its reply."""
+"""Applies the chat template: converts a request's messages and tools to the form that templates expect,
+tokenizes the prompt, and works out which reasoning and tool call markers the reply may hold.
+"""
 
 import inspect
 import json
@@ -21,7 +23,7 @@ _TRANSCRIPT = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _TRANSCRIPT_STOPS = ("\nUser:", "\nSystem:")
-_TAIL_TOKENS = 32  # enough for all that a template writes at the start of a reply
+_TAIL_TOKENS = 32  # enough to cover any template's generation prompt
 _PROBE = "Can you read this?"
 _RESERVED = {"messages", "conversations", "processor_kwargs", "return_offsets_mapping"}
 
@@ -36,7 +38,7 @@ To call one, write nothing but:
 
 
 class ChatFormat:
-    """The operator's chat template, else the model's, else a plain transcript."""
+    """Uses the operator's chat template if there is one, then the model's, then a plain transcript."""
 
     def __init__(self, vocabulary: Vocabulary, template: str | None = None) -> None:
         self._vocabulary = vocabulary
@@ -61,7 +63,7 @@ class ChatFormat:
         return cast(list[int], ids)
 
     def arguments(self, request: ChatRequest) -> dict[str, Any]:
-        """For `apply_chat_template`, be it a tokenizer's or a processor's."""
+        """The keyword arguments for `apply_chat_template` of a tokenizer or a processor."""
         functions = request.callable
         template = self._tool_template if functions else self._template
         knows_tools = "tool_calls" in template
@@ -85,7 +87,7 @@ class ChatFormat:
         thinking_until = next((end for start, end in THINKING.items() if tail.rstrip().endswith(start)), None)
         speaks_its_own = not request.callable or _lists_tools(self._tool_template)
         return ReplyFormat(
-            # A grammar can wait only for a single token.
+            # A grammar can start after the reasoning only if the end marker is a single token.
             thinking_until=thinking_until if is_free or thinking_until in self._vocabulary.added else None,
             may_think=self._thinks and is_free and not request.continues,
             functions=request.callable,
@@ -98,7 +100,7 @@ class ChatFormat:
         )
 
     def markers(self, reply_format: ReplyFormat) -> set[int]:
-        """The special tokens that must survive decoding for the markup to be read."""
+        """The special tokens that the detokenizer must keep, because the reply parser looks for them."""
         added = self._vocabulary.added
         if reply_format.template:
             mentioned = json.dumps(reply_format.template, ensure_ascii=False).replace("\\", "")
@@ -116,7 +118,7 @@ class ChatFormat:
             raise invalid("chat_template_kwargs", f"{min(taken)!r} is no variable of the template")
         variables: dict[str, Any] = {}
         if request.is_guided:
-            variables["enable_thinking"] = False  # the grammar leaves no room for it
+            variables["enable_thinking"] = False  # the grammar does not allow reasoning
         if effort := request.reasoning_effort:
             has_switch = "reasoning_effort" in self._template or "enable_thinking" in self._template
             if effort != "none" and not (self._thinks or has_switch):
@@ -125,14 +127,14 @@ class ChatFormat:
         return variables | request.chat_template_kwargs
 
     def _reads_strings(self) -> bool:
-        """Some templates for images take only lists of parts, and silently drop a string."""
+        """Whether content may be a string. Some vision templates need a list, and silently drop strings."""
         conversation = [{"role": "user", "content": _PROBE}]
         try:
             rendered = self._vocabulary.tokenizer.apply_chat_template(
                 conversation, chat_template=self._template, tokenize=False
             )
         except (TemplateError, TypeError, ValueError):
-            return True  # requests will be told the reason
+            return True  # each request will then report the template's error
         return _PROBE in rendered
 
 
@@ -166,7 +168,7 @@ def as_turn(message: Message) -> Turn:
 
 
 def as_turn_without_tools(message: Message) -> Turn:
-    """Calls and results as plain text, for a template that would drop them or choke on them."""
+    """Write tool calls and results as plain text, for a template that would drop or reject them."""
     if role_of(message) == "tool":
         return {"role": "user", "content": _joined("Tool result: ", _content(message))}
     calls = [f"{HERMES.opener}{_json(_call(call)['function'])}{HERMES.closer}" for call in message.calls]
@@ -175,7 +177,7 @@ def as_turn_without_tools(message: Message) -> Turn:
 
 
 def with_tool_manual(turns: list[Turn], functions: list[Function]) -> list[Turn]:
-    """Puts it before the first message's text, since some templates refuse a system message."""
+    """Describe the tools at the start of the first message, since some templates reject a system message."""
     listed = "\n".join(_json(tool["function"]) for tool in as_tools(functions))
     manual = _TOOL_MANUAL.format(functions=listed, opener=HERMES.opener, closer=HERMES.closer) + "\n\n"
     return [turns[0] | {"content": _joined(manual, turns[0]["content"])}, *turns[1:]]
@@ -210,12 +212,12 @@ def _call(call: ToolCall) -> Turn:
 
 
 def _short(call_id: str) -> str:
-    """Mistral's templates insist on nine letters and digits, and the others do not care."""
+    """Shorten a call id to the nine letters and digits that Mistral's templates need. Others accept any."""
     return "".join(filter(str.isalnum, call_id))[-9:].zfill(9)
 
 
 def _arguments(function: FunctionCall) -> object:
-    """Templates expect an object where the wire has its JSON text."""
+    """Parse a call's arguments: the API sends them as a JSON string, but templates expect an object."""
     try:
         arguments = json.loads(function.arguments)
         _json(arguments).encode()

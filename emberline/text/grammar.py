@@ -1,4 +1,6 @@
-"""Holds a reply to a schema, a regex, a list of answers or a tool call, with llguidance."""
+"""Structured outputs with llguidance: writes a grammar for a request's JSON schema, regex, choices or tool
+calls, compiles it, and computes the token masks that hold the reply to it.
+"""
 
 import json
 import re
@@ -19,11 +21,12 @@ from emberline.text.grammar_child import fault_of, start_matcher
 from emberline.text.grammar_sandbox import find_fault, on_deep_stack
 from emberline.text.vocabulary import Vocabulary
 
-# Free white space would let a model pad for ever. But llguidance spells out all forced text in one step,
-# gigabytes for a long array of constants. So a carriage return, later masked, ends each such run.
+# Flexible whitespace would let a model pad forever. But without it, llguidance expands all forced text in
+# one step, which takes gigabytes for a long array of constants. So each separator allows an optional
+# carriage return, which ends the run of forced text. `Guide.banned` keeps it from being sampled.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", \r?", "key_separator": ": \r?"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-# All of a call before its arguments, in JSON or as Mistral writes it.
+# Matches a tool call up to the start of its arguments, in JSON or in Mistral's format.
 _CALL_HEAD = re.compile(
     rb'"name":\s*"([\w.-]+)",\s*"(?:arguments|parameters)":\Z'
     rb"|\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\Z"
@@ -35,7 +38,7 @@ _SECONDS_IN_HAND = 2.0
 
 @dataclass
 class CpuBudget:
-    """CPU time for one request's masks, which all other requests wait for. Each token earns some."""
+    """Limits the CPU time for one request's masks, since all requests wait for them. Each token adds time."""
 
     seconds: float = _SECONDS_IN_HAND
 
@@ -48,13 +51,13 @@ class CpuBudget:
 
 @dataclass
 class Guide:
-    """One sequence's way through a grammar. With `after`, the grammar begins behind that token."""
+    """One sequence's state in a grammar. If `after` is set, the grammar starts after that token."""
 
     matcher: LLMatcher
     param: str
     after: int | None = None
-    meanwhile: bytes | None = None
-    banned: int = 0  # a bit for each token
+    meanwhile: bytes | None = None  # the mask to use until then
+    banned: int = 0  # a bitmask of tokens that are never allowed
     budget: CpuBudget = field(default_factory=CpuBudget)  # copies share it
 
     @property
@@ -66,7 +69,7 @@ class Guide:
 
     def allowed(self) -> bytes | None:
         if self.budget.seconds < 0:
-            return None  # `accept` refuses whatever is drawn
+            return None  # `accept` will raise, whichever token is sampled
         if self.after is not None:
             return self.meanwhile
         with self.budget.spending(earned=_SECONDS_PER_TOKEN):
@@ -86,7 +89,7 @@ class Guide:
 
 
 class StrictCalls:
-    """Leaves a reply free, but for the arguments of each call to a strict function."""
+    """Constrains only the arguments of calls to `strict` functions. The rest of the reply is free."""
 
     def __init__(self, tokenizer: LLTokenizer, guides: dict[bytes, Guide]) -> None:
         self._tokenizer = tokenizer
@@ -111,7 +114,7 @@ class StrictCalls:
 
 
 class Grammars:
-    """Takes about a second to build. llguidance lets go of the GIL while it compiles."""
+    """Compiles grammars for one tokenizer. Takes about a second to build. Compiling releases the GIL."""
 
     def __init__(self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int], param: str) -> None:
         backend = getattr(vocabulary.tokenizer, "backend_tokenizer", None)
@@ -121,13 +124,13 @@ class Grammars:
             definition = backend.to_str()
         size = max(size, len(vocabulary.tokenizer))
         self._tokenizer = LLTokenizer(definition, n_vocab=size, eos_token=sorted(end_tokens))
-        # A reply that ended in its thought would finish with no structure at all.
+        # Ban end tokens during reasoning: a reply that ended there would have no structured output.
         endless = (1 << size) - 1 - sum(1 << token for token in end_tokens)
         self._endless = endless.to_bytes((size + 31) // 32 * 4, "little")
         self._returns = sum(1 << id for id in range(size) if b"\r" in self._tokenizer.decode_bytes([id]))
 
     def compile(self, lark: str, param: str, after: int | None = None, is_json: bool = True) -> Guide:
-        """Only for a grammar that has passed its trial."""
+        """Compile in this process. The grammar must first have passed `find_fault` in the sandbox."""
         matcher = start_matcher(self._tokenizer, lark)
         if matcher.is_error():
             raise unenforceable(param, fault_of(matcher))
@@ -143,12 +146,12 @@ def unenforceable(param: str, fault: str) -> InvalidRequest:
 
 
 def write_arguments(function: Function, *, in_json: bool) -> str:
-    """Where the whole call is `in_json`, its last brace goes along, as one token often holds both."""
+    """The arguments' grammar. With `in_json` it adds the call's closing brace: "}}" is often one token."""
     return f'start: " "? {_arguments(function)}' + (' "}"' if in_json else "")
 
 
 def write_grammar(structure: Structure | None, functions: list[Function], *, one_call: bool) -> str:
-    """In llguidance's Lark: a reply in that structure, or calls to those functions, a line each."""
+    """A grammar in llguidance's Lark syntax for a reply in `structure`, or for tool calls, one per line."""
     answer = _answer(structure) if structure else None
     if not functions:
         return f"start: {answer}"
@@ -158,8 +161,8 @@ def write_grammar(structure: Structure | None, functions: list[Function], *, one
 
 
 def _answer(structure: Structure) -> str:
-    """It ends the grammar, so it may go on to define what it names."""
-    if structure.choice is not None:  # as one terminal, they cost the parser no more than one choice does
+    """The answer's expression. It comes last in the grammar, so definitions may follow it."""
+    if structure.choice is not None:  # as one terminal, many choices cost the parser no more than one
         return f"CHOICE\nCHOICE: {' | '.join(map(_literal, structure.choice))}"
     if structure.regex is not None:
         return _regex(structure.regex)
@@ -167,7 +170,7 @@ def _answer(structure: Structure) -> str:
 
 
 def _call(function: Function) -> str:
-    """In JSON's own pieces. As one literal, its head would shut out every answer that begins like it."""
+    """One call, split into JSON tokens. A single literal would rule out answers that start the same way."""
     head = " ".join(map(_literal, ["{", '"name"', ": ", f'"{function.name}"', ", ", '"arguments"', ": "]))
     return f'{head} {_arguments(function)} "}}"'
 
@@ -189,6 +192,8 @@ def _literal(text: str) -> str:
 
 
 class Guides:
+    """Builds the guide that holds a request's reply to its structured output or its tools."""
+
     def __init__(
         self, vocabulary: Vocabulary, size: int, end_tokens: Collection[int], *, calls_are_json: bool
     ) -> None:

@@ -1,7 +1,7 @@
-"""Compiles a grammar. Run as a program, it is the child process of `trials.py`.
+"""Compiles a grammar. Run as a program, it is the child process of `grammar_sandbox.py`.
 
-The child reads lines, each a JSON list of grammars, and answers each with a JSON string: their first
-fault, if any. Past one of its limits it dies instead.
+Each line of the child's input is a JSON list of grammars. It answers with a JSON string: the first error in
+them, or "" if there is none. If it exceeds a limit on CPU time, memory or stack, it dies instead.
 """
 
 import json
@@ -12,11 +12,11 @@ import threading
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-MAX_CPU_SECONDS = 1  # not the clock's, so that a busy machine refuses nothing more than an idle one
+MAX_CPU_SECONDS = 1  # CPU time and not wall time, so that a busy machine rejects no more than an idle one
 MAX_MEMORY_BYTES = 256 * 2**20
 MAX_STACK_BYTES = 4 * 2**20
 
-# These bound each token's mask. An optional property takes four items of a row.
+# These limit the work for each token's mask. An optional property takes four items of a parser row.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=100_000, verbose_errors=False)
 
 
@@ -27,7 +27,7 @@ def start_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
 
 
 def fault_of(matcher: LLMatcher) -> str:
-    if "grammar.symbols.len()" in (error := matcher.get_error()):  # a bare assertion
+    if "grammar.symbols.len()" in (error := matcher.get_error()):  # llguidance only asserts this
         return "it is larger than the limit of 65,524 grammar symbols"
     return error.strip().partition("\n")[0][:300].rstrip(".")
 
@@ -36,7 +36,7 @@ def _answer_trials() -> None:
     tokenizer = LLTokenizer("byte")  # llguidance itself bounds the work that depends on the vocabulary
     for line in sys.stdin:
         larks = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # its signal ends the process
+        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # SIGPROF then kills the process
         faults = [fault_of(matcher) for matcher in [start_matcher(tokenizer, lark) for lark in larks]]
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(next(filter(None, faults), "")), flush=True)

@@ -1,7 +1,7 @@
-"""Tries each new grammar in a child process, before the server compiles it.
+"""Compiles each new grammar in a child process first (a trial), before the server compiles it.
 
-A small schema can make llguidance overflow its stack, fill the memory or run for minutes, and a thread
-cannot be stopped. The child has limits on all three, and what stayed within them there will do so here.
+A small schema can make llguidance overflow its stack, exhaust memory or run for minutes, and a thread cannot
+be stopped. The child has limits on all three, so a grammar that passes is safe for the server.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from emberline.text import grammar_child
 T = TypeVar("T")
 
 _MOST_AT_ONCE = 8
-_MOST_VERDICTS = 4096
+_MOST_RESULTS = 4096
 _TOO_DEEP = (
     f"it is nested too deeply to compile in the limit of {grammar_child.MAX_STACK_BYTES >> 20} MiB of stack"
 )
@@ -38,47 +38,48 @@ _DEATHS: dict[int, str] = {
     signal.SIGBUS: _TOO_DEEP,
 }
 
-# None is asyncio's own pool, which every request needs. A known grammar waits for no trial, and a live
-# call's never waits behind a batch's.
+# These pools are separate from asyncio's default pool, which every request needs, and from each other:
+# a known grammar never waits for a trial, and a live call's trial never waits behind a batch line's.
 _trying = {
     Priority.LIVE: ThreadPoolExecutor(_MOST_AT_ONCE, "grammar-trial"),
     Priority.BATCH: ThreadPoolExecutor(2, "grammar-trial-batch"),
 }
 _compiling = ThreadPoolExecutor(_MOST_AT_ONCE, "grammar")
 _sizing_stack = threading.Lock()
-_idle: list["subprocess.Popen[bytes]"] = []  # they end when their input does, so with this process
-_verdicts: OrderedDict[bytes, str] = OrderedDict()
-_turns: "WeakValueDictionary[bytes, threading.Lock]" = WeakValueDictionary()  # so that twins cost one trial
+_idle: list["subprocess.Popen[bytes]"] = []  # each exits when its stdin closes, so with this process
+_results: OrderedDict[bytes, str] = OrderedDict()
+# One lock per grammar, so that concurrent requests with the same grammar share one trial.
+_locks: "WeakValueDictionary[bytes, threading.Lock]" = WeakValueDictionary()
 
 
 async def find_fault(larks: list[str], priority: Priority) -> str:
-    """Why these grammars, which share one allowance, must not be compiled here. Empty if they may be."""
+    """Why the server must not compile these grammars, or "" if it may. They share one set of limits."""
     line = json.dumps(larks).encode() + b"\n"
     key = hashlib.sha256(line).digest()
-    if (known := _verdicts.get(key)) is not None:
+    if (known := _results.get(key)) is not None:
         return known
-    turn = _turns.setdefault(key, threading.Lock())
-    return await asyncio.wrap_future(_trying[priority].submit(_judge, key, line, turn))
+    lock = _locks.setdefault(key, threading.Lock())
+    return await asyncio.wrap_future(_trying[priority].submit(_judge, key, line, lock))
 
 
 async def on_deep_stack(work: Callable[[], T]) -> T:
-    """Runs on a thread with more stack than a trial has, whatever the platform's default."""
+    """Run `work` on a thread with more stack than the child has, whatever the platform's default."""
     with _sizing_stack:
         usual = threading.stack_size(2 * grammar_child.MAX_STACK_BYTES)
         try:
-            future = _compiling.submit(work)  # which is where the pool starts its threads
+            future = _compiling.submit(work)  # the pool starts its threads inside `submit`
         finally:
             threading.stack_size(usual)
     return await asyncio.wrap_future(future)
 
 
-def _judge(key: bytes, line: bytes, turn: threading.Lock) -> str:
-    with turn:
-        if (verdict := _verdicts.get(key)) is None:
-            verdict = _verdicts[key] = _try(line)
-            if len(_verdicts) > _MOST_VERDICTS:
-                _verdicts.popitem(last=False)
-        return verdict
+def _judge(key: bytes, line: bytes, lock: threading.Lock) -> str:
+    with lock:
+        if (result := _results.get(key)) is None:
+            result = _results[key] = _try(line)
+            if len(_results) > _MOST_RESULTS:
+                _results.popitem(last=False)
+        return result
 
 
 def _try(line: bytes) -> str:
@@ -109,7 +110,7 @@ def _start_child() -> "subprocess.Popen[bytes]":
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            # Writing a backtrace takes memory, just when there is none.
+            # A backtrace needs memory, which the child may just have run out of.
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "RUST_BACKTRACE": "0"},
             start_new_session=True,  # so that Ctrl-C reaches only the server
         )

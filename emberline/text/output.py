@@ -1,4 +1,4 @@
-"""One choice of a reply, from the engine's tokens to deltas."""
+"""Turns one choice's tokens into deltas: detokenizes them, applies stop strings, then parses the text."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -9,11 +9,15 @@ Decode = Callable[[list[int]], str]
 
 _UNFINISHED = "\ufffd"
 _PROMPT_CONTEXT = 6
-_MOST_PENDING = 32  # bounds the work when a model writes nothing but broken bytes
+_MOST_PENDING = 32  # limits the work when a model writes nothing but invalid UTF-8
 
 
 class Detokenizer:
-    """Decodes new tokens behind the ones before them, since a token's leading space depends on those."""
+    """Decodes each token together with the ones before it, since its leading space depends on them.
+
+    `tokenizers`' `DecodeStream` is not used: it cannot flush an incomplete character when a reply is cut off,
+    and not every tokenizer that transformers loads is built on `tokenizers`.
+    """
 
     def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
         self._decode = decode
@@ -33,12 +37,12 @@ class Detokenizer:
     def pending_text(self) -> str:
         before = self._decode(self._context)
         after = self._decode(self._context + self._pending)
-        # One broken byte makes SentencePiece spoil its whole run of bytes, the context's included.
+        # After one invalid byte, SentencePiece garbles the whole run of byte tokens, even in the context.
         return after[len(before) :] if after.startswith(before) else self._decode(self._pending)
 
 
 class StopFilter:
-    """Passes text on, but holds back any tail that might yet grow into a stop string."""
+    """Finds stop strings, even across tokens, by holding back text that may be the start of one."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
@@ -84,7 +88,7 @@ class ChoiceText:
         self.reasoning_tokens = 0
 
     def push(self, token: int, finish_reason: FinishReason | None) -> Delta:
-        """`finish_reason` is the engine's: "stop" marks an end-of-sequence token, which is not text."""
+        """`finish_reason` comes from the engine: "stop" marks an EOS token, which adds no text."""
         text = "" if finish_reason == "stop" else self._detokenizer.push(token)
         if finish_reason:
             text += self._detokenizer.pending_text()

@@ -1,4 +1,4 @@
-"""Sorts what a chat model writes into thinking, answer and tool calls, as it comes."""
+"""Streaming parsers that split a chat model's output into reasoning, answer and tool calls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,33 +20,32 @@ _THOUGHTS = ("thinking", "reasoning_content")
 class ReplyFormat:
     """What to look for in the replies to one request."""
 
-    thinking_until: str | None = None  # the prompt has opened a thought, which this closes
+    thinking_until: str | None = None  # the end marker, if the prompt has already opened the reasoning
     may_think: bool = False
     functions: list[Function] = field(default_factory=list)
-    tool_format: ToolFormat | None = (
-        HERMES  # None: a grammar is in force, and markers in its strings are text
-    )
+    # None when a grammar constrains the reply, since a marker inside one of its strings is ordinary text.
+    tool_format: ToolFormat | None = HERMES
     one_call: bool = False
-    template: dict[str, Any] | None = None  # the checkpoint's own account of its replies, which goes first
+    template: dict[str, Any] | None = None  # the checkpoint's `response_template`; takes precedence
     prompt_tail: str = ""
 
     @property
     def bare_starts(self) -> tuple[str, ...]:
-        """How a reply begins that is nothing but calls, with no marker."""
+        """The ways a reply can start if it consists only of tool calls, with no marker."""
         if self.tool_format is None:
             return tuple(f'{{"name": "{function.name}", "arguments": ' for function in self.functions)
         return _BARE_STARTS if self.functions and self.tool_format.bare else ()
 
 
 class ReplyParser:
-    """Holds back whatever may yet turn out to be a marker. Text that fails to be a call is answer."""
+    """Holds back text that may be the start of a marker. A call that does not parse becomes answer text."""
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._reply_format = reply_format
         self._text = ""
         self._thought_end = reply_format.thinking_until
         self._state: Callable[[Delta, bool], bool] = self._thinking if self._thought_end else self._starting
-        self._trim = bool(self._thought_end)  # the white space after a marker belongs to it
+        self._trim = bool(self._thought_end)  # whitespace after a marker is dropped with it
         self._opener = ""
         self._calls = 0
 
@@ -63,7 +62,7 @@ class ReplyParser:
             delta.finish_reason = "tool_calls"
         return delta
 
-    # Each state moves what it can from the held text into the delta, and says whether another has begun.
+    # Each state method moves what it can from the held text into the delta, and returns True to continue.
 
     def _starting(self, delta: Delta, is_last: bool) -> bool:
         reply_format, start = self._reply_format, self._text.lstrip()
@@ -125,13 +124,16 @@ class ReplyParser:
 
 
 def _safe_length(text: str, marker: str) -> int:
-    """Up to the start of the marker that the text may end in, and the white space before that."""
+    """How much text is safe to emit: all but a partial marker at its end and the whitespace before that."""
     starts = range(max(0, len(text) - len(marker)), len(text) + 1)
     return len(text[: next(at for at in starts if marker.startswith(text[at:]))].rstrip())
 
 
 class ResponseTemplateParser:
-    """From a call that cannot be read, or that names no function on offer, the rest is answer."""
+    """Parses a reply by the checkpoint's own `response_template`, with transformers' parser.
+
+    If a call does not parse, or names a function that was not offered, it and the rest become answer text.
+    """
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         from transformers.utils.chat_parsing import ResponseParser
@@ -146,7 +148,7 @@ class ResponseTemplateParser:
 
     def read(self, delta: Delta) -> Delta:
         text, delta.text = delta.text, ""
-        for letter in text:  # one at a time, so that a failure takes nothing else with it
+        for letter in text:  # one character at a time, so that a parse error loses no earlier output
             self._unsorted += letter
             self._attempt(partial(self._parser.feed, letter), delta)
         if delta.finish_reason:

@@ -1,4 +1,4 @@
-"""How model families mark their thinking and their tool calls."""
+"""The markers that model families put around reasoning and tool calls, and the parsing of those calls."""
 
 import json
 import re
@@ -18,7 +18,7 @@ THINKING = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 class ToolFormat:
     opener: str
     closer: str | None = None  # None: the calls run to the end of the reply
-    bare: bool = False  # a reply may also be nothing but calls in JSON
+    bare: bool = False  # whether a reply may also be JSON calls alone, with no opener
 
     @property
     def markers(self) -> list[str]:
@@ -29,12 +29,12 @@ HERMES = ToolFormat("<tool_call>", "</tool_call>")
 LLAMA = ToolFormat("<|python_tag|>", bare=True)
 MISTRAL = ToolFormat("[TOOL_CALLS]")
 
-# A list's brackets count among them, so that a list which is cut short still gives its whole calls.
+# Brackets count as separators, so that a truncated list still yields its complete calls.
 _SEPARATORS = re.compile(r"(?:\[TOOL_CALLS\]|[\s;,\[\]])*+")
 _MISTRAL_NAME = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]\s*")
-_DECODER = json.JSONDecoder(parse_constant=int)  # int("NaN") raises, as it should
+_DECODER = json.JSONDecoder(parse_constant=int)  # rejects NaN and Infinity, because int("NaN") raises
 _TAGGED_END = "</function>"
-# Qwen3-Coder and Qwen3.5 write tags between Hermes' markers. The types come from the tool's schema.
+# Qwen3-Coder and Qwen3.5 write XML tags between Hermes' markers. Argument types come from the tool's schema.
 _TAGGED = {
     "start_anchor": "<tool_call>",
     "fields": {
@@ -57,7 +57,7 @@ def tool_format_of(template: str) -> ToolFormat:
 
 
 def read_calls(text: str, functions: list[Function]) -> tuple[list[Call], str]:
-    """The calls to these functions that the text begins with, and the text from where they end."""
+    """Parse the calls to `functions` at the start of the text. Returns them and the remaining text."""
     found = _tagged(text, functions) if text.lstrip().startswith("<function=") else _in_json(text)
     names = {function.name for function in functions}
     calls, read = [], 0
@@ -79,7 +79,7 @@ def as_call(value: object) -> Call:
             arguments = _DECODER.decode(arguments) if isinstance(arguments, str) else arguments
             if isinstance(arguments, dict):
                 text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                # Half a surrogate pair can only stay an escape.
+                # A lone surrogate cannot be encoded as UTF-8, so it stays escaped.
                 return Call(
                     f"call_{secrets.token_hex(12)}", name, text.encode(errors="backslashreplace").decode()
                 )
@@ -98,7 +98,7 @@ def _past_separators(text: str, at: int) -> int:
 
 
 def _in_json(text: str) -> Iterator[tuple[object, int]]:
-    """Each call, and where it ends."""
+    """Yield each call with the offset at which it ends."""
     at = 0
     while (at := _past_separators(text, at)) < len(text):
         named = _MISTRAL_NAME.match(text, at)

@@ -1,4 +1,4 @@
-"""A tokenizer, safe to use from several threads."""
+"""A thread-safe wrapper around the tokenizer: encodes prompts, decodes tokens and gives a token's bytes."""
 
 import re
 import threading
@@ -11,7 +11,7 @@ from emberline.protocol.base import unsupported
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# The tokens before the prefix, the suffix and the middle: Qwen, StarCoder, CodeLlama and DeepSeek.
+# Fill-in-the-middle tokens (prefix, suffix, middle) of Qwen, StarCoder, CodeLlama and DeepSeek.
 _FILL_TOKENS = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
@@ -27,7 +27,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): b for n, 
 class Vocabulary:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
-        self.encoding = threading.Lock()  # encoding sets options on the tokenizer
+        self.encoding = threading.Lock()  # needed because encoding changes the tokenizer's options
         self.added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}
         self._special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._anchor = self.encode("a", plain=True)
@@ -39,7 +39,7 @@ class Vocabulary:
             return list(self.tokenizer.encode(text, add_special_tokens=not plain, verbose=False))
 
     def encode_prompt(self, text: str) -> list[int]:
-        """With one BOS where the tokenizer adds one, and never empty if there is a BOS to be had."""
+        """Encode a prompt without doubling its BOS. An empty prompt becomes the BOS, if there is one."""
         ids, bos = self.encode(text), self.tokenizer.bos_token_id
         if self.start and ids[:2] == [bos, bos]:
             return ids[1:]
@@ -53,14 +53,14 @@ class Vocabulary:
         return [*self.start, before, *head, between, *tail, after]
 
     def decode(self, ids: list[int], shown: Collection[int] = ()) -> str:
-        """Leaves out the special tokens, but for those that are to be `shown`."""
+        """Decode without special tokens, except those in `shown`."""
         return self._decode([id for id in ids if id in shown or id not in self._special])
 
     def _decode(self, ids: list[int]) -> str:
         return cast(str, self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def _spell(self, id: int) -> tuple[str, bytes]:
-        """One token's text and bytes. Decoded behind another, so that it keeps its leading space."""
+        """One token's text and bytes. It is decoded after another token, to keep its leading space."""
         text = self._decode([*self._anchor, id]).removeprefix(self._decode(self._anchor))
         if "\ufffd" not in text:
             return text, text.encode()

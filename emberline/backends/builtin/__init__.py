@@ -1,1 +1,1 @@
-"""How the built-in engine answers each kind of request."""
+"""The backend that answers chat, completion and embedding requests with the built-in engine."""

@@ -1,4 +1,4 @@
-"""The built-in engine as a backend: loaded once, on the thread that then runs it."""
+"""The built-in engine as a backend. One thread loads the model and then runs the engine loop."""
 
 import asyncio
 import gc
@@ -27,9 +27,9 @@ log = logging.getLogger(__name__)
 
 
 def _load_with_torch(settings: Settings) -> LoadedModel:
-    gc.disable()  # the imports make many objects and no garbage: collecting would add half a second
+    gc.disable()  # the imports make many objects but no garbage, and collecting would add half a second
     try:
-        from emberline.model.loading import load_model  # seconds, which only the model's users pay
+        from emberline.model.loading import load_model  # takes seconds, so import it only when needed
     finally:
         gc.freeze()
         gc.enable()
@@ -37,7 +37,7 @@ def _load_with_torch(settings: Settings) -> LoadedModel:
 
 
 class BuiltinBackend(Backend):
-    """A model that cannot be loaded ends the process, unless the waiters are to get a `SetupError`."""
+    """If loading fails, the process exits. With `raise_load_errors`, callers get a `SetupError` instead."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class BuiltinBackend(Backend):
         self._preparer: Future[Generator | Embedder] = Future()
         self._admission = Admission(settings.max_running + settings.max_waiting)
         self._engine: Engine | None = None
-        self._client: EngineClient  # once it is ready
+        self._client: EngineClient  # set once the model is loaded
 
     @property
     def load(self) -> Load | None:
@@ -67,7 +67,7 @@ class BuiltinBackend(Backend):
     def start(self) -> None:
         with self._starting:
             if self._thread.ident is None:
-                self._preparer.set_running_or_notify_cancel()  # so that no waiter who gives up can cancel it
+                self._preparer.set_running_or_notify_cancel()  # so that a cancelled waiter cannot cancel it
                 self._thread.start()
 
     async def wait_until_ready(self) -> None:
@@ -114,11 +114,11 @@ class BuiltinBackend(Backend):
             if self._raise_load_errors:
                 self._preparer.set_exception(SetupError(reason or f"The model cannot be loaded: {error!r}"))
                 return
-        os._exit(1)  # Lambda reads no health route: only a process that ends is replaced
+        os._exit(1)  # Lambda has no health check, and replaces a process only when it exits
 
 
 def _why_not_loaded(error: BaseException, model: str) -> str | None:
-    """None for what only a traceback can explain."""
+    """A short reason for a failed load, or None if the error needs its traceback."""
     if isinstance(error, EmberlineError):
         return str(error)
     if isinstance(error, MemoryError | OutOfMemory) or re.search("out of memory|allocate memory", str(error)):

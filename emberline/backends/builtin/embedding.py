@@ -1,4 +1,4 @@
-"""Embeddings: each input is a sequence that ends with its first step."""
+"""Embeddings on the built-in engine: each input is a sequence that ends after its prefill."""
 
 import asyncio
 import math

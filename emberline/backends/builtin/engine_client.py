@@ -1,4 +1,6 @@
-"""The engine as the event loop sees it: sequences in, their tokens out."""
+"""Connects the event loop to the engine thread: submits sequences and streams their tokens back. Also holds
+the size checks that a request must pass before the tokenizer or the engine works on it.
+"""
 
 import asyncio
 import time
@@ -18,16 +20,16 @@ from emberline.protocol.errors import ApiError, TooLarge
 
 MAX_UNREAD_TOKENS = 2048
 
-CHARACTERS_PER_TOKEN = 32  # text averages four
-_ALWAYS_TOKENIZED = 100_000  # characters: that is quick, and an exact count makes the better error
-MAX_TEXT_CHARACTERS = 4_000_000  # of all prompts in a request
+CHARACTERS_PER_TOKEN = 32  # a generous upper limit: ordinary text averages four
+_ALWAYS_TOKENIZED = 100_000  # characters; this many tokenize quickly, and the error can then count tokens
+MAX_TEXT_CHARACTERS = 4_000_000  # summed over all prompts of a request
 
 
 class TokenStream:
-    """The sequences of one request, while the engine works on them.
+    """Streams the tokens of one request's sequences from the engine.
 
-    When the reader falls far behind, each sequence leaves the engine as if preempted, and comes back once
-    its last token has been read. So a stalled reader holds few tokens, and no seat or KV block.
+    If the reader falls far behind, each sequence is taken out of the engine as if preempted, and resubmitted
+    once its last token has been read. So a stalled client holds few tokens, and no slot or KV block.
     """
 
     def __init__(self, engine: Engine, sequences: list[Sequence]) -> None:
@@ -37,7 +39,7 @@ class TokenStream:
         self._engine = engine
         self._loop = asyncio.get_running_loop()
         self._tokens: asyncio.Queue[tuple[Token | ApiError, bool]] = asyncio.Queue()
-        self._made = self._read = 0  # one for each thread
+        self._made = self._read = 0  # counted by the engine thread and by the event loop, respectively
         self._arrived = arrival.get(time.monotonic())
         engine.submit(sequences, self._deliver)
 
@@ -47,7 +49,7 @@ class TokenStream:
             if isinstance(token, ApiError):
                 raise token
             self._count_token()
-            if token.sequence in self.unfinished:  # else the engine was a step ahead of a stop string
+            if token.sequence in self.unfinished:  # otherwise the engine ran past a stop string
                 if has_left:
                     self._engine.submit([token.sequence], self._deliver)
                 return token
@@ -74,7 +76,7 @@ class TokenStream:
             logs.note(first_token_seconds=round(seconds, 3))
 
     def _deliver(self, token: Token | ApiError) -> None:
-        """On the engine's thread, so that a cancel takes effect before the sequence's next step."""
+        """Runs on the engine's thread, so that its cancel takes effect before the sequence's next step."""
         self._made += 1
         leaves = False
         if (
@@ -139,7 +141,7 @@ def sequence_count(request: BackendRequest) -> int:
 
 
 def check_text_size(request: BackendRequest, context_length: int) -> None:
-    """Tokenizing a huge text takes many times its size in memory, while all other calls wait their turn."""
+    """Reject huge text early: tokenizing it would use many times its size in memory and block other calls."""
     param, sizes = _text_sizes(request)
     longest = max(_ALWAYS_TOKENIZED, CHARACTERS_PER_TOKEN * context_length)
     if (size := max(sizes, default=0)) > longest:

@@ -1,4 +1,4 @@
-"""Chat and completions: prompts to sequences, and their tokens to deltas."""
+"""Chat and completions on the built-in engine: submits sequences, and turns their tokens into deltas."""
 
 import secrets
 from collections import defaultdict
@@ -92,14 +92,14 @@ class Generator:
             sequence.guide = prompt.guide.copy() if prompt.guide else None
             sequence.images = prompt.images
         if isinstance(request, CompletionRequest) and request.echo and request.ranks is not None:
-            sequences[0].prompt_scores = []  # it runs ahead of the others, which borrow its scores
+            sequences[0].prompt_scores = []  # it runs first, and the other choices reuse its logprobs
         return sequences
 
     def _sampling(self, request: GenerationRequest, room: int) -> Sampling:
         limit = room if request.token_limit is None else min(room, request.token_limit)
         given = request.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         return Sampling(
-            max_tokens=max(1, limit),  # a sequence ends with a draw, even if nobody wants it
+            max_tokens=max(1, limit),  # the engine always samples a token, even for max_tokens=0
             end_tokens=frozenset() if request.ignore_eos else self._model.end_tokens,
             ranks=request.ranks or 0,
             choices=request.samples,
@@ -108,7 +108,7 @@ class Generator:
 
 
 async def _best(events: Events, wanted: int, samples: int) -> Events:
-    """Of each prompt's samples, those with the highest mean logprob."""
+    """Implement `best_of`: keep the `wanted` samples of each prompt with the highest mean logprob."""
     choices: dict[int, list[Delta]] = defaultdict(list)
     async with aclosing(events):
         async for event in events:
@@ -127,7 +127,10 @@ def _mean_logprob(deltas: list[Delta]) -> float:
 
 
 class Choice:
-    """`first` is the first sequence of the same prompt, which holds the prompt's scores."""
+    """Makes one choice's deltas: the echo, then each token's text and logprobs.
+
+    `first` is the first sequence of the same prompt, which holds the prompt logprobs.
+    """
 
     def __init__(
         self,
@@ -173,7 +176,7 @@ class Choice:
 
 
 def _aligned(scores: list[Scored], text: bytes) -> Iterator[Scored]:
-    """Offsets count bytes of the text, which holds no BOS or first space that the tokenizer put in."""
+    """Drop the bytes of a BOS or leading space that the tokenizer added, so that offsets match the text."""
     spelled = b"".join(score.utf8 for score in scores)
     surplus = len(spelled) - len(text) if spelled.endswith(text) else 0
     for score in scores:

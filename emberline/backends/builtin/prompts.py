@@ -1,4 +1,4 @@
-"""Turns chat and completion requests into prompts. It is slow at times, so it runs off the event loop."""
+"""Turns chat and completion requests into prompts. This can be slow, so it runs off the event loop."""
 
 import asyncio
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class PreparedPrompt:
     tokens: list[int]
     stops: list[str]
-    echo: str | None = None  # text that each choice starts with; None: the tokens', or nothing
+    echo: str | None = None  # text that each choice starts with; None: decode the prompt's tokens
     images: Mapping[str, Any] | None = None
     guide: "Guide | StrictCalls | None" = None
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
@@ -31,7 +31,7 @@ class PreparedPrompt:
 
 class PromptBuilder:
     def __init__(self, model: LoadedModel, settings: Settings) -> None:
-        from emberline.text.grammar import Guides  # only a model's users pay for llguidance
+        from emberline.text.grammar import Guides  # import llguidance only when a model is loaded
 
         self.vocabulary = Vocabulary(model.tokenizer)
         self._model = model
