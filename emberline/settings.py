@@ -1,4 +1,4 @@
-"""Every setting. Each is an `EMBERLINE_*` variable and a flag of the same name."""
+"""All settings and their validation. Each is an `EMBERLINE_*` variable and a flag of the same name."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ SERVER_ONLY = frozenset(
     | {"stall_seconds", "drain_seconds", "cloudwatch_metrics"}
 )
 
-_LEAST_LENGTH = 16
+_MIN_KEY_CHARS = 16
 
 
 class Settings(BaseSettings):
@@ -29,101 +29,101 @@ class Settings(BaseSettings):
     model: str = Field("HuggingFaceTB/SmolLM2-360M-Instruct", min_length=1)
     """A Hugging Face model id, a folder, or s3://bucket/prefix."""
     model_name: str | None = None
-    """The id that clients see. By default the hub id, or the folder's name."""
+    """The model id that clients see. Defaults to the hub id or the folder's name."""
     model_aliases: Annotated[tuple[str, ...], NoDecode] = ()
-    """More names to answer to, with commas between them; * takes any."""
+    """Other model names that requests may use, separated by commas. * accepts any name."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     device: str = "auto"
-    """A torch device, such as cpu or cuda:1. auto takes CUDA when it is there."""
+    """A torch device, such as cpu or cuda:1. auto uses CUDA if it is available."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is float32 on a CPU, and on a GPU bfloat16, or float16 where that is missing."""
+    """auto means float32 on a CPU, and bfloat16 on a GPU (float16 if the GPU lacks bfloat16)."""
     device_map: Literal["auto", "balanced", "sequential"] | None = None
-    """Spread the model over the GPUs that are there. Requests then take turns, on the stock runner."""
+    """Spread the model over the available GPUs. Requests then run one at a time, on the stock runner."""
     tuned: bool = True
-    """Use the lean decoder and our own kernels where they serve. Off, it is all transformers and torch."""
+    """Use the lean decoder and custom kernels where possible. If off, use only transformers and torch."""
 
     context_length: int | None = Field(None, ge=2)
-    """The most tokens in a prompt and its reply. By default what the model and memory allow."""
+    """The most tokens in a prompt plus its reply. Defaults to what the model and memory allow."""
     kv_cache_mb: int | None = Field(None, ge=1)
-    """The size of the KV pool. By default a share of the free memory."""
+    """The size of the KV cache. Defaults to a share of the free memory."""
     max_running: int = Field(64, ge=1)
-    """The most sequences that the engine advances together. On a GPU the default is 256."""
+    """The most sequences that the engine runs at once. On a GPU the default is 256."""
     max_waiting: int = Field(256, ge=0)
-    """How many live sequences may wait beyond those before calls get a 429."""
+    """How many live sequences the waiting queue may hold before new calls get a 429."""
     batch_share: float = Field(0.1, ge=0, le=0.9)
-    """The share of the engine's tokens that batch lines get while live calls would take all."""
+    """The share of the engine's tokens reserved for batch lines when live calls could use them all."""
     step_tokens: int | None = Field(None, ge=1)
-    """The most tokens computed in one step. By default 192 on a CPU and 4096 on a GPU."""
+    """The most tokens computed in one engine step. Defaults to 192 on a CPU and 4096 on a GPU."""
 
     max_output_tokens: int | None = Field(None, ge=1)
-    """A cap on the length of every reply."""
+    """The most tokens in any reply."""
     default_temperature: float | None = Field(None, ge=0, le=2)
-    """For requests that give none. By default the model's own, else 1."""
+    """The temperature for requests that set none. Defaults to the model's own value, or else 1."""
     default_top_p: float | None = Field(None, ge=0, le=1)
-    """For requests that give none. By default the model's own, else 1."""
+    """The top_p for requests that set none. Defaults to the model's own value, or else 1."""
     chat_template: str | None = None
-    """A Jinja template in place of the model's: a file, or the text itself with backslash escapes."""
+    """A Jinja template that replaces the model's: a file path, or the text with backslash escapes."""
     response_role: str = "assistant"
     """The role of a chat reply."""
 
     upstream_url: str | None = Field(None, pattern="^https?://[^/]")
-    """An OpenAI-compatible server that answers in place of the built-in engine."""
+    """The URL of an OpenAI-compatible server that answers instead of the built-in engine."""
     upstream_api_key: SecretStr | None = None
-    """That server's key."""
+    """The API key of the upstream server."""
     upstream_model: str | None = None
-    """That server's name for the model. By default the same as ours."""
+    """The upstream server's name for the model. Defaults to the name that Emberline uses."""
     upstream_timeout_seconds: int = Field(600, ge=1)
-    """How long a batch line may wait for a relayed reply."""
+    """How long a batch line may wait for the upstream server's reply."""
     gpu_function: str | None = None
-    """A Lambda function that answers in place of the built-in engine."""
+    """A Lambda function that answers instead of the built-in engine."""
     wake_seconds: int = Field(60, ge=0)
-    """How long a live call waits for that server or function before it gets a 503."""
+    """How long a live call waits for the upstream server or GPU function to wake before it gets a 503."""
     cpu_fallback: bool = False
-    """Answer from this machine while the GPU function wakes, if the model fits."""
+    """Answer on this machine while the GPU function wakes, if the model fits in memory."""
 
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on."""
     api_key: SecretStr | None = None
-    """The bearer key that every API route needs. With commas between several, any of them will do."""
+    """The bearer key that every API route needs. To accept several keys, separate them with commas."""
     api_key_secret: str | None = None
-    """A Secrets Manager secret that holds the key, or the keys."""
+    """A Secrets Manager secret that holds the API key or keys."""
     allow_anonymous: bool = False
-    """Serve with no key beyond loopback, or under Lambda."""
+    """Allow serving without an API key on an address other than loopback, or under Lambda."""
     cors_origins: Annotated[tuple[str, ...], NoDecode] = ()
-    """The sites whose pages may call, such as https://example.com, with commas between them; * takes any."""
+    """Origins allowed by CORS, such as https://example.com, separated by commas. * allows any."""
     max_body_mb: int = Field(50, ge=1)
-    """The largest request body, files apart."""
+    """The largest request body, except for file uploads."""
     stall_seconds: int = Field(60, ge=1)
-    """How long a caller may send or read nothing before it is dropped."""
+    """How long a client may go without sending or reading before the server disconnects it."""
     drain_seconds: int = Field(25, ge=0)
-    """How long the calls under way may go on after SIGTERM."""
+    """How long calls in progress may continue after SIGTERM."""
 
     log_format: Literal["auto", "json", "text"] = "auto"
-    """auto is text on a terminal, and JSON elsewhere."""
+    """auto logs text on a terminal, and JSON elsewhere."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """info logs every call but probes and batch polls."""
+    """info logs every call except health probes and batch status polls."""
     cloudwatch_metrics: bool = True
     """Under Lambda, print metrics in CloudWatch's embedded format."""
 
     store: str = Field(".emberline", min_length=1)
     """Where files and batches are kept: a folder, or s3://bucket/prefix."""
     queue_url: str | None = None
-    """The SQS queue. By default the queue is a SQLite file in the store's folder."""
+    """The URL of the SQS queue. Without it, the queue is a SQLite file in the store's folder."""
     work_queue_url: str | None = None
-    """A second SQS queue, for the messages that need the model."""
+    """The URL of a second SQS queue, for the messages that need the model."""
     link_endpoint: str | None = None
-    """The S3 endpoint for presigned links, if clients reach S3 by another address than we do."""
+    """The S3 endpoint for presigned links, if clients reach S3 at a different address than the server."""
     lease_seconds: int = Field(60, ge=2, le=3600)
-    """How long a dead worker's shard waits before another takes it."""
+    """How long a worker's lease on a shard lasts. If the worker dies, another takes over after this time."""
     shards_ahead: int = Field(1, ge=1)
-    """How many shards of a batch wait in the queue. More fill workers sooner, and delay other batches."""
+    """How many of a batch's shards wait in the queue. More start workers sooner but delay other batches."""
     retention_days: int = Field(30, ge=1)
     """How long files and ended batches are kept."""
     input_prefixes: Annotated[tuple[str, ...], NoDecode] = ()
-    """s3://bucket/prefix/ places, with commas between them, that a batch may read besides the inbox."""
+    """s3://bucket/prefix/ locations that a batch may read besides the inbox, separated by commas."""
 
     @field_validator("model_aliases", "input_prefixes", "cors_origins", mode="before")
     @classmethod
@@ -134,15 +134,15 @@ class Settings(BaseSettings):
 
     @field_validator("input_prefixes")
     @classmethod
-    def _whole_folders(cls, prefixes: tuple[str, ...]) -> tuple[str, ...]:
+    def _normalize_prefixes(cls, prefixes: tuple[str, ...]) -> tuple[str, ...]:
         if not all(re.match("s3://[^/]", prefix) for prefix in prefixes):
             raise ValueError("each must look like s3://bucket/prefix/")
-        # Without its slash, s3://data would also open s3://data-private.
+        # Without a trailing slash, s3://data would also allow s3://data-private.
         return tuple(prefix.rstrip("/") + "/" for prefix in prefixes)
 
     @field_validator("cors_origins")
     @classmethod
-    def _as_browsers_spell_them(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+    def _normalize_origins(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         origins = tuple(origin.lower().removesuffix("/") for origin in given)
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin) for origin in origins):
             raise ValueError("each must look like https://example.com, with no path, or be *")
@@ -189,7 +189,7 @@ class Settings(BaseSettings):
 
     @property
     def names(self) -> ModelNames:
-        # Where a model lies is no business of clients, and may differ from one worker to the next.
+        # Use only the folder's name: clients should not see the path, and it may differ between workers.
         is_place = self.model_is_folder or self.model.startswith("s3://")
         default = Path(self.model).absolute().name if is_place else self.model
         return ModelNames(id=self.model_name or default, aliases=self.model_aliases)
@@ -200,14 +200,14 @@ def _split_keys(keys: SecretStr) -> list[str]:
 
 
 def short_key_warning(keys: list[str]) -> str | None:
-    """Names keys by their place, since it is logged."""
-    places = [str(place) for place, key in enumerate(keys, 1) if len(key) < _LEAST_LENGTH]
+    """A warning if any key is short. It is logged, so it identifies keys by position, never by value."""
+    places = [str(place) for place, key in enumerate(keys, 1) if len(key) < _MIN_KEY_CHARS]
     if not places:
         return None
     advice = "Replace it with the output of `openssl rand -hex 24`."
     if len(keys) == 1:
-        return f"SHORT API KEY: it has under {_LEAST_LENGTH} characters, and could be guessed. {advice}"
+        return f"SHORT API KEY: it has under {_MIN_KEY_CHARS} characters, and could be guessed. {advice}"
     return (
         f"SHORT API KEY: commas and line breaks divide it into {len(keys)} keys, any of which lets a caller "
-        f"in. Under {_LEAST_LENGTH} characters, and so easy to guess: key {', '.join(places)}. {advice}"
+        f"in. Under {_MIN_KEY_CHARS} characters, and so easy to guess: key {', '.join(places)}. {advice}"
     )
