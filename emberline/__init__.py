@@ -1,1 +1,1 @@
-"""What the handler and the batch worker share: a request in, a stream of deltas out."""
+"""The core that the handler and the batch worker share. It takes a request and produces the reply."""

@@ -1,4 +1,4 @@
-"""boto3 clients, and their failures as ours."""
+"""AWS helpers: create boto3 clients, turn their errors into `Unavailable`, and split s3:// URLs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ _DEFAULTS: dict[str, Any] = {"retries": {"mode": "standard", "max_attempts": 4},
 
 def client(service: Any, endpoint: str | None = None, **options: Any) -> Any:
     with aws_call(service):
-        session = boto3.Session()  # the default one is not thread-safe
+        session = boto3.Session()  # boto3's default session is not thread-safe
         return session.client(service, endpoint_url=endpoint, config=Config(**_DEFAULTS | options))
 
 
@@ -33,6 +33,6 @@ def error_code(error: ClientError) -> str:
 
 
 def split_s3_url(url: str) -> tuple[str, str]:
-    """The bucket, and a prefix that is empty or ends in a slash."""
+    """Splits `s3://bucket/a/b` into `bucket` and `a/b/`. The prefix is empty or ends in a slash."""
     bucket, _, prefix = f"{url.rstrip('/')}/".removeprefix("s3://").partition("/")
     return bucket, prefix

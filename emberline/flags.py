@@ -1,4 +1,4 @@
-"""Gives a Typer command one flag for each setting."""
+"""Gives a Typer command one flag for each setting, and loads the settings from flags and variables."""
 
 import functools
 import inspect
@@ -51,7 +51,7 @@ def _flag(name: str) -> inspect.Parameter:
         show_default=str(field.default) if field.default else False,
         rich_help_panel="Settings (each is also an EMBERLINE_* variable)",
     )
-    # Values stay text here, so that pydantic alone judges them, from a flag or a variable alike.
+    # Typer passes values on as strings, so that pydantic validates flags and variables in the same way.
     kind = bool | None if field.annotation is bool else str | None
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option]

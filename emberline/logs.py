@@ -1,4 +1,4 @@
-"""Log lines: JSON for machines, text for a terminal, and in neither a prompt or a key."""
+"""Sets up logging, as JSON or as text for a terminal, and keeps prompts and API keys out of the log."""
 
 import json
 import logging
@@ -28,14 +28,14 @@ def configure(settings: Settings) -> None:
 
 
 def adopt_model_libraries() -> None:
-    """When imported, they give themselves handlers whose lines are not JSON."""
+    """Removes the handlers that these libraries install on import, because their output is not JSON."""
     for library in map(logging.getLogger, ("transformers", "huggingface_hub")):
         library.handlers, library.propagate = [], True
 
 
 @contextmanager
 def fields(**named: object) -> Iterator[None]:
-    """Every line that is logged inside carries these, in the tasks that are started there too."""
+    """Adds these fields to every line logged inside the block, including by tasks that are started in it."""
     token = _fields.set(_fields.get({}) | named)
     try:
         yield
@@ -44,7 +44,7 @@ def fields(**named: object) -> Iterator[None]:
 
 
 def note(**named: object) -> None:
-    """Add to the innermost `fields`, for the lines that are still to come."""
+    """Adds fields to the innermost `fields` block. They appear on the lines that are logged from now on."""
     _fields.get({}).update(named)
 
 
@@ -66,7 +66,7 @@ class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         named = (f"{name}={value}" for name, value in _fields.get({}).items())
         line = " ".join([self.formatTime(record, "%H:%M:%S"), record.levelname, _message(record), *named])
-        # A path must not be able to forge a line, or to steer the terminal.
+        # Escape control characters, so that a request's path cannot forge a log line or control the terminal.
         shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
         return f"{shown}\n{_trace(record)}".rstrip()
 
@@ -94,14 +94,15 @@ def _frames(error: BaseException | None, record: logging.LogRecord, seen: set[in
 
 
 def _describe(error: BaseException, record: logging.LogRecord) -> str:
-    """An exception's own words may quote a request, so they are kept only where they cannot."""
+    """An exception's message may quote a request, so it is logged only for the kinds that cannot."""
     kind = type(error).__name__
     if isinstance(error, Unavailable) and (error.code or "").startswith("upstream"):
-        return error.message.partition(": ")[0]  # the rest is the other server's
+        return error.message.partition(": ")[0]  # drop the rest, which the upstream server wrote
     if isinstance(error, SetupError | Unavailable):
         return str(error)
     if isinstance(error, ApiError):
         return f"{kind} ({error.code})"
-    if isinstance(error, OSError) or record.threadName == ENGINE_THREAD:  # which sees only numbers
+    # The engine thread sees only token ids, so its exceptions cannot quote a prompt.
+    if isinstance(error, OSError) or record.threadName == ENGINE_THREAD:
         return f"{kind}: {error}"
     return kind

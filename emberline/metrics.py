@@ -1,4 +1,7 @@
-"""The process's metrics. `handler/http/metrics.py` serves them, and `cloudwatch.py` prints them on Lambda."""
+"""The process's counters and histograms, and a snapshot of the engine's load.
+
+`handler/http/metrics.py` serves them to Prometheus, and `handler/aws_lambda/cloudwatch.py` prints them.
+"""
 
 from collections import deque
 from contextvars import ContextVar
@@ -10,7 +13,7 @@ if TYPE_CHECKING:
     from prometheus_client import Histogram
 
 _BUCKET_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_MOST_VALUES = 100  # CloudWatch takes no more for one metric at a time
+_MOST_VALUES = 100  # CloudWatch's limit on the values of one metric in one log line
 
 arrival: ContextVar[float] = ContextVar("arrival")  # when the current call arrived, by `time.monotonic`
 
@@ -29,7 +32,7 @@ class Timing:
 
 class Metrics:
     def __init__(self) -> None:
-        import prometheus_client as prometheus  # at the first use, so that it does not slow down the start
+        import prometheus_client as prometheus  # imported on first use, to keep start-up fast
 
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = prometheus.CollectorRegistry()

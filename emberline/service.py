@@ -1,4 +1,4 @@
-"""The one request path, shared by HTTP calls, Lambda events and batch lines."""
+"""`Service` chooses the backend, and is the one request path for HTTP calls, Lambda events and batches."""
 
 from emberline.backends import Backend
 from emberline.backends.builtin.backend import BuiltinBackend
@@ -44,9 +44,10 @@ class Service:
     async def prepare(
         self, request: Request, priority: Priority = Priority.LIVE, names: ModelNames | None = None
     ) -> Reply:
-        """Raise every 4xx now, before a header is sent. The reply then only has to be read.
+        """Validates a request and returns its reply, to be read whole or in chunks.
 
-        A batch line brings the `names` under which its batch was accepted.
+        Every 4xx is raised here, before any header is sent. A batch line passes as `names` the model names
+        that were valid when its batch was accepted.
         """
         model = (names or self.names).resolve(request.model)
         if isinstance(request, TranslatedRequest):
@@ -72,7 +73,7 @@ class Service:
 
 
 def _choose_backend(settings: Settings, raise_load_errors: bool) -> Backend:
-    """The relays are imported only when used, since their HTTP and AWS clients slow down a start."""
+    """The relays are imported only when used, because their HTTP and AWS clients slow down start-up."""
     if settings.upstream_url:
         from emberline.backends.relay import upstream_backend
 

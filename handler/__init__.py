@@ -1,1 +1,1 @@
-"""The ways in: the HTTP app, the Lambda handler and the command line."""
+"""The entry points: the HTTP app and its console, the Lambda handler and runtime, and the command line."""

@@ -1,4 +1,4 @@
-"""The `emberline` command."""
+"""The `emberline` command. Its `batch`, `deploy` and `destroy` subcommands come from batch/ and infra/."""
 
 import shlex
 import sys
@@ -52,7 +52,7 @@ def worker(settings: Settings) -> None:
 @app.command()
 @with_settings()
 def doctor(settings: Settings) -> None:
-    """Check the key, port, store, queue, device, memory and model, and say what to do."""
+    """Check the key, port, store, queue, device, memory and model, and say how to fix what fails."""
     from handler.doctor import examine
 
     raise typer.Exit(0 if examine(settings) else FAULT)
@@ -60,7 +60,7 @@ def doctor(settings: Settings) -> None:
 
 @app.command("lambda")
 def lambda_runtime() -> None:
-    """Serve Lambda's calls, with real streaming. The EMBERLINE_* variables hold its settings."""
+    """Run as a Lambda runtime that streams replies. It reads its settings from EMBERLINE_* variables."""
     from handler.aws_lambda.runtime import run_runtime
 
     run_runtime()

@@ -1,4 +1,4 @@
-"""`emberline doctor`: tries each thing that serving needs, and says what to do about what fails."""
+"""`emberline doctor`: checks everything that serving depends on, and prints advice for each failure."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ _LEAST_FREE_MB = 256
 
 def examine(settings: Settings) -> bool:
     """Prints a line for each check, and returns whether all passed."""
-    logging.disable()  # whatever matters is in those lines
+    logging.disable()  # the printed lines already say everything that matters
     is_local = not (settings.upstream_url or settings.gpu_function)
     checks = [_access, _store, _queue, *([_device, _memory] if is_local else []), _model]
     passed = [_run(check, settings) for check in checks]
@@ -64,10 +64,11 @@ def _store(settings: Settings) -> str:
 
 
 def _queue(settings: Settings) -> str:
-    """The work queue is only looked at, since a message there would wake a GPU."""
+    """Sends a test message to the jobs queue only, because a message on the work queue would wake a GPU."""
     storage = Storage.open(settings)
     waiting = sum(queue.depth() for queue in {storage.jobs, storage.work})
-    probe = Advance(batch_id=ids.new_id(ids.BATCH, time.time()))  # of no batch: a worker would just drop it
+    # No batch has this id, so a worker that receives the message just drops it.
+    probe = Advance(batch_id=ids.new_id(ids.BATCH, time.time()))
     storage.send(probe)
     if delivery := storage.jobs.receive(hide_seconds=1):
         storage.jobs.hide(delivery.receipt, 1)
@@ -107,7 +108,7 @@ async def _ask(service: Service) -> None:
     try:
         await (await service.prepare(ChatRequest.minimal())).whole()
     except InvalidRequest as error:
-        if error.code != "unsupported_route":  # an embedding model, which has run a step by now
+        if error.code != "unsupported_route":  # an embedding model refuses chat, but has already run a step
             raise
 
 

@@ -11,7 +11,7 @@ __all__ = ["handler"]
 
 def handler(event: Event, context: Any) -> Event:
     function, loop = _function()
-    asyncio.set_event_loop(loop)  # Mangum takes whichever loop the thread has
+    asyncio.set_event_loop(loop)  # Mangum uses the thread's current event loop
     if is_background(event):
         return loop.run_until_complete(function.background(event, context))
     return function.http(event, context)
@@ -19,5 +19,5 @@ def handler(event: Event, context: Any) -> Event:
 
 @functools.cache
 def _function() -> tuple[LambdaFunction, asyncio.AbstractEventLoop]:
-    """Lives from one call to the next. The model is loaded by the first call that needs it."""
+    """Cached, so that invocations share them. The model is loaded by the first call that needs it."""
     return LambdaFunction.open(), asyncio.new_event_loop()

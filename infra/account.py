@@ -1,4 +1,4 @@
-"""The AWS account, and what it allows. Nothing here changes it."""
+"""Read-only checks of the AWS account: its identity, GPU quota, zones and Lambda concurrency."""
 
 import re
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Account:
         return f"account {self.id} in {self.region}"
 
     def check_gpu_quota(self, gpu: Gpu, count: int, *, is_update: bool) -> str:
-        """Without the quota the stacks can still come up, and every call then gets a 503."""
+        """Fails if the quota is too low: the stacks could still deploy, but every call would get a 503."""
         to_update = gpu.instance_vcpus * (count + 1)
         vcpus = to_update if is_update else gpu.instance_vcpus * count
         why = "starts a new instance before it stops the old"
@@ -68,9 +68,8 @@ class Account:
                 LocationType="availability-zone", Filters=wanted
             )
         places = {offer["Location"] for offer in reply["InstanceTypeOfferings"]}
-        zones = sorted(
-            place for place in places if re.fullmatch(f"{self.region}[a-z]", place)
-        )  # no Local Zones
+        # The pattern leaves out Local Zones, whose names are longer.
+        zones = sorted(place for place in places if re.fullmatch(f"{self.region}[a-z]", place))
         if not zones:
             kinds = " or ".join(gpu.instance_types)
             raise SetupError(f"{self.region} has no {kinds}. Choose another region or --gpu-memory.")

@@ -1,4 +1,4 @@
-"""`emberline deploy` and `emberline destroy`. They import boto3 only once they run."""
+"""The `emberline deploy` and `emberline destroy` commands. They import boto3 only when they run."""
 
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ from infra.options import DEPLOYED_SETTINGS, Options, Shape, WeightsLocation, ch
 
 app = typer.Typer()
 
-Name = Annotated[str, typer.Option(help="The deployment's name, which its stacks begin with.")]
+Name = Annotated[str, typer.Option(help="The deployment's name, used as the prefix of its stacks' names.")]
 
 
 def _for_gpu(text: str, **options: Any) -> Any:
@@ -29,14 +29,15 @@ def deploy(
     image: Annotated[str | None, typer.Option(help="An image in ECR, in place of a build.")] = None,
     weights: Annotated[
         WeightsLocation | None,
-        typer.Option(help="Where they are kept. By default in a built image, if they fit."),
+        typer.Option(help="Where to keep the weights. By default in the built image, if they fit."),
     ] = None,
     memory_mb: Annotated[
         int | None,
         typer.Option(
             min=1024,
             max=10240,
-            help="The ordinary function's. By default 10240, or what the account allows; 2048 for a front.",
+            help="Memory of the ordinary (non-GPU) function. By default 10240, or what the account allows; "
+            "2048 when it only relays to a GPU.",
         ),
     ] = None,
     max_calls: Annotated[int, typer.Option(min=5, help="The most calls at once, batches included.")] = 50,
@@ -44,7 +45,7 @@ def deploy(
     front_image: Annotated[str | None, _for_gpu("With --image, the front's image in ECR.")] = None,
     gpu_memory: Annotated[int | None, _for_gpu("16, 24 or 48 GB. By default 24, or 48 if need be.")] = None,
     max_gpus: Annotated[int | None, _for_gpu("The most GPUs at once. By default 1.", min=1, max=250)] = None,
-    subnet: Annotated[list[str] | None, _for_gpu("Yours, in place of a new network. Repeat it.")] = None,
+    subnet: Annotated[list[str] | None, _for_gpu("Your subnet, in place of a new VPC. Repeatable.")] = None,
     security_group: Annotated[list[str] | None, _for_gpu("The group to use in your subnets.")] = None,
 ) -> None:
     """Deploy to the AWS account and region of boto3's variables, or update what is there."""

@@ -11,7 +11,7 @@ x-environment: &environment
   EMBERLINE_STORE: s3://emberline-storage-000000000000-us-east-1
   EMBERLINE_QUEUE_URL: http://localstack:4566/queue/us-east-1/000000000000/emberline-storage-jobs
   EMBERLINE_WORK_QUEUE_URL: http://localstack:4566/queue/us-east-1/000000000000/emberline-storage-work
-  EMBERLINE_LINK_ENDPOINT: http://127.0.0.1:4566 # links are opened on the host
+  EMBERLINE_LINK_ENDPOINT: http://127.0.0.1:4566 # download links are opened from the host
   EMBERLINE_ALLOW_ANONYMOUS: "true" # the port is published on loopback only
 
 x-build: &build

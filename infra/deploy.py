@@ -1,4 +1,4 @@
-"""Checks, builds, pushes and deploys. Every step can be repeated, so a failed deploy is simply run again."""
+"""`emberline deploy`: checks, builds, pushes and deploys. Steps are idempotent, so rerun a failed deploy."""
 
 import json
 import re
@@ -22,17 +22,17 @@ from infra.stacks import Stacks
 
 Step = tuple[str, Callable[[], None]]
 
-_SHARDS_PER_GPU = 4  # enough to keep its batch full, and most call slots free
+_SHARDS_PER_GPU = 4  # enough to keep the GPU's batch full, while most slots stay free for live calls
 _NEW_ACCOUNT_MB = 3008
-# No API tells an account's cap on memory. Only Lambda's refusal does.
+# No API reports an account's limit on function memory, so it is read from Lambda's error message.
 _MEMORY_REFUSAL = re.compile(r"MemorySize.* less than or equal to (\d+)")
 
-say = partial(print, flush=True)  # Docker writes to the same terminal
+say = partial(print, flush=True)  # flushed to stay in order with Docker's output on the same terminal
 
 
 def deploy(options: Options, settings: Settings, *, dry_run: bool) -> None:
     deployment = _Deployment(options, settings)
-    if dry_run:  # first, so that it can be read with no account
+    if dry_run:  # list the steps before the checks, so that they can be seen without an AWS account
         say("Steps:", *(f"  {title}" for title, _ in deployment.steps()), sep="\n")
     deployment.check()
     if dry_run:
@@ -59,7 +59,8 @@ class _Deployment:
         say(f"Model: {settings.names.id}, {self.model_size.stored / GB:.1f} GB, fits {runs_on}")
 
         self.ordinary_target = "cpu" if sizing.loads_on_cpu else "front"
-        self.images = {self.ordinary_target: options.front_image or options.image}  # by target, once in ECR
+        # The ECR URI of each Dockerfile target. It is None until the image is pushed, unless one was given.
+        self.images = {self.ordinary_target: options.front_image or options.image}
         if sizing.gpu:
             self.images["gpu"] = options.image
         self.model_url = settings.model if self.model_places and sizing.weights is WeightsLocation.S3 else ""
@@ -72,12 +73,12 @@ class _Deployment:
         self.account = Account.current()
         say(f"AWS: {self.account}")
         self.stacks = Stacks(self.options.name)
-        # Looking for a stack refuses a stranger's of that name.
+        # `find` raises if a stack has one of our names but was not made by `emberline deploy`.
         found = {template: self.stacks.find(template) for template in ("storage", "images", "gpu", "cpu")}
         live = {template: stack.outputs for template, stack in found.items() if stack and stack.outputs}
         self._check_keys(live.get("cpu", {}).get("ApiKeySecret"))
         if gpu := self.sizing.gpu:
-            is_update = {"gpu", "cpu"} <= live.keys()  # with no front yet, it finishes a first deploy
+            is_update = {"gpu", "cpu"} <= live.keys()  # without the front, this is still the first deploy
             say(f"GPU quota: {self.account.check_gpu_quota(gpu, self.options.gpus, is_update=is_update)}")
             self.zones = self._choose_zones(gpu)
         self.reserved_calls = self._choose_reservation()
@@ -93,7 +94,7 @@ class _Deployment:
 
     def steps(self) -> Iterator[Step]:
         name, to_build = self.options.name, [] if self.options.image else list(self.images)
-        for target in to_build:  # before the account is touched, since it is the likeliest to fail
+        for target in to_build:  # builds are the likeliest to fail, so they run before anything changes
             yield f"Build the {target} image", partial(self._build, target)
         yield f"Deploy {name}-storage: the bucket and the queues", self._deploy_storage
         if self.sizing.weights is WeightsLocation.S3 and not self.model_places:
@@ -121,7 +122,7 @@ class _Deployment:
         )
 
     def _check_keys(self, secret: str | None) -> None:
-        """The stack generates a long key, but its owner may have replaced it."""
+        """Warns of short API keys. The stack generates a long one, but the user may have replaced it."""
         if warning := short_key_warning(self.settings.api_keys):
             say(f"WARNING, of EMBERLINE_API_KEY, which a deployment does not use. {warning}")
         if not secret:
@@ -143,7 +144,7 @@ class _Deployment:
         stack = self.stacks.find("gpu")
         if not (stack and stack.outputs and not stack.parameters["Subnets"]):
             return (offered * 2)[:2]
-        kept = stack.parameters["Zones"].split(",")  # a subnet cannot move
+        kept = stack.parameters["Zones"].split(",")  # a subnet cannot move to another zone
         if not set(kept) & set(offered):
             raise SetupError(f"The network of {stack.name} is in no zone with this GPU. Destroy it first.")
         return kept

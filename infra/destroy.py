@@ -1,4 +1,4 @@
-"""Takes a deployment down."""
+"""`emberline destroy`: deletes a deployment's stacks and, with --delete-data, its bucket and queues."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,8 +32,8 @@ def destroy(name: str, *, delete_data: bool, confirm: Callable[[str], bool]) -> 
 
 def _empty(bucket: str) -> None:
     s3 = aws.client("s3")
-    with aws.aws_call(f"s3://{bucket}"), suppress(s3.exceptions.NoSuchBucket):  # an earlier try got that far
-        # By version, in case its owner has switched versioning on. A page is as much as one delete takes.
+    with aws.aws_call(f"s3://{bucket}"), suppress(s3.exceptions.NoSuchBucket):  # an earlier run deleted it
+        # Delete by version, in case versioning was switched on. One page of the listing fits in one delete.
         while True:
             page = s3.list_object_versions(Bucket=bucket)
             found = [*page.get("Versions", []), *page.get("DeleteMarkers", [])]

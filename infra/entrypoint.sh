@@ -1,5 +1,5 @@
 #!/bin/sh
-# Arguments go to `emberline`. With none it is Lambda's runtime under Lambda, and a server elsewhere.
+# Passes its arguments to `emberline`. With none, it runs `lambda` on Lambda and `serve` elsewhere.
 set -eu
 
 if [ $# -eq 0 ]; then

@@ -30,7 +30,7 @@ def check_engine() -> None:
 
 
 def build(checkout: Path, target: str, tag: str, model: str) -> None:
-    """`model` is a hub id to bake in, or empty."""
+    """`model` is the Hugging Face id of a model to put in the image, or empty for none."""
     token = get_token() if model else None
     _docker(
         *("build", "--file", str(checkout / _DOCKERFILE), "--target", target, "--tag", tag),
@@ -43,7 +43,7 @@ def build(checkout: Path, target: str, tag: str, model: str) -> None:
 
 
 def push(tag: str, repository: str) -> str:
-    """The image's URI. It follows the content, so that CloudFormation sees each change and no other."""
+    """Returns the image's URI. Its tag holds the image id, so CloudFormation sees only real changes."""
     with aws.aws_call("ECR"):
         [grant] = aws.client("ecr").get_authorization_token()["authorizationData"]
     user, _, password = base64.b64decode(grant["authorizationToken"]).decode().partition(":")

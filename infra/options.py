@@ -1,4 +1,4 @@
-"""What a deploy was asked for."""
+"""The options of `emberline deploy`, their validation, and the settings that it passes to the templates."""
 
 import re
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class WeightsLocation(StrEnum):
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is the flag of that name."""
+    """Each field holds the command-line flag of the same name."""
 
     name: str
     shape: Shape
@@ -81,6 +81,6 @@ class Options:
 
 
 def check_name(name: str) -> None:
-    # With the account and the region, it must still make a bucket's name.
+    # The bucket's name is made of this name, the account and the region, and must be valid in S3.
     if not re.fullmatch("[a-z][a-z0-9-]{0,23}", name):
         raise SetupError(f"--name: {name!r} must be a letter and up to 23 more of a-z, 0-9 and '-'.")

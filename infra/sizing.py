@@ -1,4 +1,4 @@
-"""What a model needs from Lambda, or why it cannot run there."""
+"""Chooses a model's GPU, function memory and place for weights, or says why it does not fit on Lambda."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from emberline.settings import Settings
 from infra.options import Options, Shape, WeightsLocation
 
 GB, MIB = 10**9, 2**20
-_CPU_OVERHEAD = 1536 * MIB  # torch, activations and the least KV pool worth having
+_CPU_OVERHEAD = 1536 * MIB  # torch, activations and the smallest useful KV pool
 _GPU_OVERHEAD = 3072 * MIB  # the same, with CUDA's context
 _LARGEST_FILE_IN_IMAGE = 10 * GB
 # Lambda's limits, less the libraries in an image and some scratch space in /tmp.
@@ -19,10 +19,10 @@ _BEYOND = "For a bigger model, serve it elsewhere and set EMBERLINE_UPSTREAM_URL
 
 @dataclass(frozen=True)
 class Gpu:
-    memory_gb: int  # as Lambda names it
+    memory_gb: int  # the nominal size, as Lambda's configuration takes it
     usable_mib: int
     instance_types: tuple[str, ...]
-    # The function's share of the instance, which must leave some of each for Lambda itself.
+    # The function's share of the instance. It must leave some memory and vCPUs for Lambda itself.
     host_mb: int = 16384
     gb_per_vcpu: int = 4
     instance_vcpus: int = 8
@@ -39,7 +39,7 @@ _GPUS = {
 class Sizing:
     gpu: Gpu | None
     model_mb: int  # what the model needs in the ordinary function, or 0 in a front that only relays
-    memory_mb: int  # the ordinary function's
+    memory_mb: int  # the memory that the ordinary (non-GPU) function is given
     weights: WeightsLocation
 
     @property
@@ -86,7 +86,7 @@ def _place_weights(
     objection = _why_not_in_image(model_size, options, settings, room[WeightsLocation.IMAGE])
     if options.weights is WeightsLocation.IMAGE and objection:
         raise SetupError(f"The weights cannot go in the image: {objection}. Use --weights s3.")
-    # A given image may hold any model or none, so it is trusted only when told.
+    # An image from --image may hold any model or none, so its weights are used only with --weights image.
     place = options.weights or (WeightsLocation.S3 if objection or options.image else WeightsLocation.IMAGE)
     if place is WeightsLocation.S3 and model_size.stored > room[place]:
         raise SetupError(

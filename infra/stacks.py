@@ -1,4 +1,4 @@
-"""A deployment's CloudFormation stacks: one for each template, named NAME-TEMPLATE."""
+"""Manages a deployment's CloudFormation stacks, named NAME-TEMPLATE, and builds their parameter values."""
 
 import re
 import time
@@ -45,9 +45,8 @@ class Stacks:
     def apply(self, template: str, parameters: Mapping[str, object]) -> dict[str, str]:
         """Create or update the stack, wait for it, and return its outputs."""
         stack = self._settle(self.find(template))
-        if (
-            stack and stack.status == "ROLLBACK_COMPLETE"
-        ):  # what a failed creation leaves; it cannot be updated
+        # A failed creation leaves the stack in this state, in which it cannot be updated.
+        if stack and stack.status == "ROLLBACK_COMPLETE":
             self.delete(stack)
             stack = None
         request = {
@@ -75,7 +74,7 @@ class Stacks:
             self._client.delete_stack(StackName=stack.id)
         if left := self._settle(self._describe(stack.id)):
             raise self._failure(left)
-        for group in self._log_groups(stack):  # which its template retains
+        for group in self._log_groups(stack):  # the template retains them, so they are deleted here
             logs = aws.client("logs")
             with aws.aws_call("CloudWatch Logs"), suppress(logs.exceptions.ResourceNotFoundException):
                 logs.delete_log_group(logGroupName=group)
@@ -106,7 +105,7 @@ class Stacks:
         return Stack(found["StackId"], found["StackName"], found["StackStatus"], parameters, outputs)
 
     def _failure(self, stack: Stack) -> EmberlineError:
-        """Names the first resource that failed in the latest operation. The later ones only followed it."""
+        """Names the first resource that failed in the latest operation, since the others follow from it."""
         events = takewhile(lambda event: not _begins_operation(event, stack), self._events(stack))
         failed = [event for event in events if event["ResourceStatus"].endswith("_FAILED")]
         cause = (
@@ -117,7 +116,7 @@ class Stacks:
         return EmberlineError(f"The stack {stack.name} ended in {stack.status}.{cause}{logs}")
 
     def _log_groups(self, stack: Stack) -> list[str]:
-        """Those that the stack made and has not deleted. Its events still name them after a rollback."""
+        """The log groups that the stack created and did not delete. Its events name them after a rollback."""
         latest: dict[str, str] = {}
         for event in self._events(stack):
             if event["ResourceType"] == "AWS::Logs::LogGroup" and event["ResourceStatus"] in _MADE_OR_DELETED:
@@ -125,7 +124,7 @@ class Stacks:
         return [group for group, status in latest.items() if status == "CREATE_COMPLETE"]
 
     def _events(self, stack: Stack) -> Iterator[dict[str, Any]]:
-        """Newest first."""
+        """The stack's events, newest first."""
         with aws.aws_call("CloudFormation"):
             pages = self._client.get_paginator("describe_stack_events").paginate(StackName=stack.id)
             yield from pages.search("StackEvents[]")
@@ -137,7 +136,7 @@ def _begins_operation(event: dict[str, Any], stack: Stack) -> bool:
 
 
 def from_settings(settings: Settings, names: Iterable[str]) -> dict[str, str]:
-    """A setting that was not given is passed empty, and so keeps its default."""
+    """Template parameters for these settings. One that was not set is passed empty, to keep its default."""
     given = settings.model_dump(include=settings.model_fields_set)
     return {name.title().replace("_", ""): _as_text(given.get(name, "")) for name in names}
 

@@ -1,1 +1,1 @@
-"""`emberline lambda`: a client of the Lambda Runtime API that streams, and serves many calls at once."""
+"""Running on AWS Lambda: event handling, CloudWatch metrics, and a custom runtime that streams replies."""

@@ -1,4 +1,4 @@
-"""Metrics in CloudWatch's embedded metric format, which it reads from a Lambda function's log."""
+"""Prints metrics in the embedded metric format, which CloudWatch reads from a Lambda function's log."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from emberline.service import Service
 
 
 class CloudWatchMetrics:
-    """Lambda freezes a process between calls, so each call ends by printing what is new since the last."""
+    """Prints what has changed at the end of each call, because Lambda freezes the process between calls."""
 
     def __init__(self, service: Service, function: str) -> None:
         self._service = service
@@ -21,7 +21,7 @@ class CloudWatchMetrics:
         totals = _totals()
         news, self._printed = totals - self._printed, totals
         if not news:
-            return  # a metric costs money in every hour in which it has a value
+            return  # CloudWatch charges for every hour in which a metric has a value
         values: dict[str, object] = dict(news)
         for name in ("first_token_seconds", "request_seconds"):
             if recent := getattr(metrics(), name).recent:
@@ -36,7 +36,10 @@ class CloudWatchMetrics:
 
 
 def _totals() -> Counter[str]:
-    """CloudWatch charges for each series, so of all labels only the last one's class is kept, in the name."""
+    """The counters, under names such as `requests_2xx`.
+
+    CloudWatch charges for each series, so only the last label is kept, and statuses are grouped by class.
+    """
     totals: Counter[str] = Counter()
     for family in metrics().registry.collect():
         for sample in family.samples if family.type == "counter" else ():

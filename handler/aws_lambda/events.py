@@ -1,4 +1,4 @@
-"""What a Lambda function is made of, under either runtime."""
+"""Handles a Lambda function's HTTP, SQS and scheduled events, under the stock runtime or our own."""
 
 import asyncio
 import math
@@ -30,7 +30,7 @@ class LambdaFunction:
     def __init__(self, storage: Storage, service: Service) -> None:
         self.storage, self.service, self.stopping = storage, service, asyncio.Event()
         self._worker = Worker(storage, service, self.stopping)
-        self.most_batch_calls = math.inf  # the other call slots stay free for live traffic
+        self.most_batch_calls = math.inf  # our runtime lowers this, to keep slots free for live calls
         self._batch_calls = 0
         name = storage.settings.cloudwatch_metrics and os.environ.get("AWS_LAMBDA_FUNCTION_NAME")
         self._after_call = CloudWatchMetrics(service, name).flush if name else lambda: None
@@ -48,7 +48,7 @@ class LambdaFunction:
         return Mangum(app, lifespan="off")
 
     async def background(self, event: Event, context: Any) -> Event:
-        """An SQS event, or the schedule that runs the sweep."""
+        """Handles an SQS event, or the scheduled event that runs the sweep."""
         try:
             with logs.fields(request_id=getattr(context, "aws_request_id", None)):
                 return await self._work(event, context)
@@ -84,7 +84,7 @@ class LambdaFunction:
 
 
 def is_background(event: Any) -> bool:
-    """False for an HTTP call."""
+    """True for an SQS or scheduled event, and false for an HTTP call. Any other event is an error."""
     match event:
         case {"requestContext": {}}:
             return False

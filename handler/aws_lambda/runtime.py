@@ -33,7 +33,8 @@ def run_runtime() -> None:
 async def _run(api: RuntimeApi, managed_slots: int) -> None:
     try:
         function = LambdaFunction.open(raise_load_errors=bool(managed_slots))
-        # Managed Instances allow 900 s for this. An ordinary function has 10, and leaves it to a call.
+        # Lambda Managed Instances allow 900 s for initialisation, so the model is loaded now. An ordinary
+        # function gets only 10 s, so there the first call that needs the model loads it.
         if managed_slots:
             await function.service.backend.wait_until_ready()
     except Exception as error:
@@ -68,14 +69,15 @@ async def _answer(function: LambdaFunction, invocation: Invocation) -> None:
 async def _report(invocation: Invocation, error: Exception) -> None:
     try:
         await invocation.fail(error)
-    except Exception as refusal:  # the call has timed out; the others in this process must go on
+    except Exception as refusal:  # this call has timed out, but the process must keep serving the others
         log.warning("Lambda no longer takes a reply to %s: %s", invocation.aws_request_id, refusal)
 
 
 class StreamedCall:
-    """A function URL can hang on a streamed reply that has no body, so every reply gets one.
+    """Runs one HTTP invocation through the ASGI app, and streams the reply to Lambda.
 
-    The status and headers wait for the body's first byte, since those of an empty reply must change.
+    A function URL can hang on a streamed reply that has no body, so an empty reply gets a placeholder body.
+    That changes its headers, so the status and headers are held back until the body's first byte.
     """
 
     def __init__(self, invocation: Invocation, body: bytes) -> None:
@@ -88,7 +90,7 @@ class StreamedCall:
         self._headers: dict[str, str] = {}
 
     async def run(self, app: ASGIApp, scope: Scope) -> None:
-        # Managed Instances do not stop code at its deadline, so we do.
+        # Managed Instances do not stop an invocation at its deadline, so the runtime enforces it.
         seconds = self._invocation.get_remaining_time_in_millis() / 1000 - _LAST_WORD_SECONDS
         async with self._connection:
             try:
@@ -98,7 +100,7 @@ class StreamedCall:
                 if self._exchange is None and int(self._headers.get("content-length", 0)) <= 1:
                     raise
                 log.warning("The reply to %s broke off: %s", self._invocation.aws_request_id, error)
-                # One byte cannot be taken for the whole of a reply that promised more.
+                # Content-Length promised more, so the client cannot mistake this one byte for the reply.
                 await (self._exchange or await self._open(b"\n")).finish_with(error)
                 return
             exchange = self._exchange or await self._open(self._stand_in_body(scope))
@@ -108,8 +110,8 @@ class StreamedCall:
         if message["type"] == "http.response.start":
             self._status = message["status"]
             self._headers = dict(Headers(raw=message.get("headers", [])))
-            self._headers.pop("connection", None)  # the connection is Lambda's
-            # The first token may be a long way off, and an event stream always ends with a frame.
+            self._headers.pop("connection", None)  # Lambda manages the connection to the client
+            # Send an event stream's headers now: its first token may be slow, and it is never empty.
             if self._headers.get("content-type", "").startswith("text/event-stream"):
                 await self._open(b"")
         elif self._exchange:
@@ -124,7 +126,7 @@ class StreamedCall:
         return self._exchange
 
     def _stand_in_body(self, scope: Scope) -> bytes:
-        """An empty gzip stream, which the client decodes to no bytes at all, or failing that a line feed."""
+        """An empty gzip stream, which the client decodes to no bytes. Without gzip, a single line feed."""
         body = b"\n"
         if self._status == 200 and _ACCEPTS_GZIP.search(Headers(scope=scope).get("accept-encoding", "")):
             body = gzip.compress(b"", mtime=0)

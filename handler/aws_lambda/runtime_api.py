@@ -1,4 +1,4 @@
-"""The Runtime API's wire format. It needs HTTP trailers, which h11 has and the usual clients lack."""
+"""A client for the Lambda Runtime API. It uses h11, because the usual HTTP clients cannot send trailers."""
 
 import asyncio
 import base64
@@ -26,7 +26,7 @@ _STREAMING = {
 
 
 class Exchange:
-    """One request on a connection of its own."""
+    """One HTTP request and its response, on their own connection."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -64,7 +64,7 @@ class RuntimeApi:
         self._address = address
 
     async def next(self) -> "Invocation":
-        """Waits for as long as it takes, with no time-out and no CPU."""
+        """Waits for the next invocation, with no time-out and without using CPU."""
         async with self.request("GET", "invocation/next", {}) as exchange:
             return Invocation(self, *await exchange.finish())
 
@@ -95,7 +95,7 @@ class RuntimeApi:
 
 @dataclass(frozen=True)
 class Invocation:
-    """One call. It also serves as the Lambda context object."""
+    """One Lambda invocation. It also serves as the Lambda context object."""
 
     api: RuntimeApi
     headers: Headers

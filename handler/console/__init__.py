@@ -1,4 +1,4 @@
-"""The console: one page and its assets. They need no key, and hold nothing but what ships in the package."""
+"""Serves the web console's page and assets. They need no API key, since they are only the package's files."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path

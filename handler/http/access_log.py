@@ -1,4 +1,4 @@
-"""Gives each call an id, a log line and its place in the metrics."""
+"""Middleware that gives each call a request id, logs one line for it, and counts it in the metrics."""
 
 import logging
 import re
@@ -22,7 +22,7 @@ _PLAIN_ID = re.compile(r"[A-Za-z0-9._:=-]{1,128}")
 
 
 class AccessLog:
-    """It also answers what fails unforeseen, so that a 500 has an id to look for in the log."""
+    """Also turns an unexpected exception into a 500, so that the reply has an id to look for in the log."""
 
     def __init__(self, app: ASGIApp, after_call: Callable[[], None]) -> None:
         self._app = app
@@ -47,7 +47,7 @@ class AccessLog:
             except Exception as error:
                 log.exception("A call failed")
                 if status:
-                    raise  # only a broken connection can still tell the caller
+                    raise  # the status is already sent, so only a broken connection can signal the failure
                 await error_response(as_api_error(error))(scope, receive, send_with_id)
             finally:
                 _record(scope, status or CALLER_LEFT, time.monotonic() - arrived)
@@ -55,14 +55,14 @@ class AccessLog:
 
 
 def _request_id(scope: Scope) -> str:
-    """A proxy's or Lambda's own where there is one, so that their logs and ours can be joined."""
+    """Reuses a proxy's or Lambda's request id if there is one, so that their logs can be joined with ours."""
     if _PLAIN_ID.fullmatch(given := Headers(scope=scope).get("x-request-id", "")):
         return given
     return getattr(scope.get("aws.context"), "aws_request_id", None) or f"req_{uuid.uuid4().hex}"
 
 
 def _record(scope: Scope, status: int, seconds: float) -> None:
-    route = getattr(scope.get("route"), "path", "other")  # never the path itself: labels must be few
+    route = getattr(scope.get("route"), "path", "other")  # the route template, so that labels stay few
     if route in _PROBES:
         return
     metrics().requests.labels(route, str(status)).inc()

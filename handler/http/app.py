@@ -1,4 +1,4 @@
-"""The FastAPI app, the same under uvicorn and under Lambda."""
+"""Builds the FastAPI app from its routes and middleware. uvicorn and Lambda run the same app."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ def create_app(
     exposed: bool = False,
     after_call: Callable[[], None] = lambda: None,
 ) -> FastAPI:
-    """`exposed` says that strangers may reach it, so that having no key is a mistake."""
+    """Pass `exposed` if strangers may reach the app. It then needs an API key or --allow-anonymous."""
     app = FastAPI(
         title="Emberline",
         docs_url=None,
@@ -44,7 +44,7 @@ def create_app(
     app.include_router(metrics_routes(service))
     handle_errors(app)
     settings = storage.settings
-    # Each goes around those before it.
+    # Each middleware wraps those added before it, so a request passes through them from last to first.
     app.add_middleware(BodyLimits, settings=settings)
     app.add_middleware(KeyCheck, settings=settings, exposed=exposed)
     if not (exposed or may_be_exposed(settings)):

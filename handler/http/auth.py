@@ -1,4 +1,4 @@
-"""Who may call."""
+"""API keys: checking them on each call, reading them from Secrets Manager, and the checks at start-up."""
 
 import hashlib
 import hmac
@@ -21,7 +21,7 @@ _ADVICE = "Set EMBERLINE_API_KEY, or EMBERLINE_ALLOW_ANONYMOUS=true to serve any
 
 
 class KeyCheck:
-    """Plain ASGI: it runs before any body is read, and hides no disconnect from the routes."""
+    """Plain ASGI middleware, so it runs before the body is read and the routes still see disconnects."""
 
     def __init__(self, app: ASGIApp, settings: Settings, exposed: bool) -> None:
         self._app = app
@@ -40,7 +40,8 @@ class KeyCheck:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             return Unauthorized("Send the API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
-        # Digests, and every one of them: the time taken tells neither a key's length nor its place.
+        # Compare digests, and always all of them, so that timing reveals neither a key's length nor which
+        # key matched.
         given = _digest(key.encode("latin-1").strip())
         if not sum(hmac.compare_digest(given, digest) for digest in self._digests):
             return Unauthorized("The API key is wrong.", code="invalid_api_key")

@@ -1,4 +1,4 @@
-"""Limits on a request's body, applied before anything parses it."""
+"""Limits on a request body's size, read time and JSON complexity, applied before anything parses it."""
 
 import asyncio
 import json
@@ -18,13 +18,13 @@ from emberline.protocol.errors import InvalidRequest, RequestTimeout, TooLarge
 from emberline.settings import Settings
 from handler.http.errors import body_too_large, error_response
 
-MAX_VALUES = 500_000  # parsed, each takes up to a hundred times its bytes
+MAX_VALUES = 500_000  # once parsed, a JSON value can take a hundred times its size in the body
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**20
 
 _SPOOL_BYTES = 2**20
 _MOST_SEARCHED = 100_000
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes: one level in, one level out
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, +1 opens a level and -1 closes it
 
 
 class BodyLimits:
@@ -48,7 +48,7 @@ class BodyLimits:
         is_replaced = False
 
         async def send_in_envelope(message: Message) -> None:
-            """The size limit answers in plain text, where clients expect OpenAI's error object."""
+            """Replaces the size limit's plain-text 413 with the OpenAI error object that clients expect."""
             nonlocal is_replaced
             if (
                 message.get("status") == 413
@@ -79,7 +79,7 @@ class _Body:
     async def receive_whole(self) -> Message:
         message = await self.receive_piece()
         if self._has_more:
-            # A large body waits on disk, so that senders who never finish cannot fill the memory.
+            # Spool a large body to disk, so that clients that never finish sending cannot fill the memory.
             with SpooledTemporaryFile(_SPOOL_BYTES) as spool:
                 spool.write(message.get("body", b""))
                 while self._has_more:
@@ -93,7 +93,7 @@ class _Body:
 
     async def receive_piece(self) -> Message:
         if not self._has_more:
-            return await self._receive()  # only a disconnect can come, at any time
+            return await self._receive()  # only a disconnect can follow the body, so there is no time-out
         try:
             async with asyncio.timeout(self._timeout):
                 message = await self._receive()
@@ -106,12 +106,12 @@ class _Body:
 
 
 def _check_json(body: bytes) -> None:
-    """By whole-buffer operations alone: a loop over the bytes would hold up every other call."""
+    """Checks encoding, depth and value count. A Python loop over the bytes would block every other call."""
     if not json.detect_encoding(body).startswith("utf-8"):
         raise InvalidRequest("The body cannot be parsed: send it as UTF-8.", code="invalid_json")
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(None, _NOT_STRUCTURE)
-    if marks.count(b'"') > 4 * MAX_VALUES:  # more than a name and a string for each
+    if marks.count(b'"') > 4 * MAX_VALUES:  # a key and a string value have four quotes between them
         raise _too_many_values()
     structure = b"".join(marks.split(b'"')[::2])
     steps = structure.translate(_STEPS, b",")
@@ -122,7 +122,7 @@ def _check_json(body: bytes) -> None:
 
 
 def _too_deep(unescaped: bytes) -> InvalidRequest:
-    """Names the field, if that is found soon."""
+    """The error names the top-level field that is nested too deeply, if a bounded search finds it."""
     depth, field = 0, ""
     for match in islice(re.finditer(rb'"([^"]*)"|([\[{])|[\]}]', unescaped), _MOST_SEARCHED):
         if match[1] is None:

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's envelope."""
+"""Turns every failure into an HTTP response whose body is OpenAI's error object."""
 
 import json
 import logging
@@ -44,7 +44,7 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ApiError)
     async def failed(request: Request, error: ApiError) -> Response:
         if isinstance(error, Unavailable) and error.code == "aws_unavailable":
-            log.warning("%s", error)  # the call's own line has only the code
+            log.warning("%s", error)  # the access log has only the error's code
         return error_response(error)
 
     @app.exception_handler(RequestValidationError)
@@ -55,7 +55,7 @@ def handle_errors(app: FastAPI) -> None:
     async def unrouted(request: Request, error: HTTPException) -> Response:
         if error.status_code == 413:
             return error_response(body_too_large(request.scope))
-        # FastAPI makes a 400 of whatever is raised while it reads a body, the server's own faults too.
+        # FastAPI turns any exception raised while it reads a body into a 400, even the server's own faults.
         match cause := error.__cause__:
             case ApiError():
                 return error_response(cause)

@@ -1,4 +1,4 @@
-"""Keeps other sites' pages away from a server that has no key, and trusts whoever is on this machine."""
+"""Blocks requests from other websites' pages to a server with no API key, which trusts all local callers."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -21,7 +21,7 @@ class OriginCheck:
         await (error_response(refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> Forbidden | None:
-        # A site can point its own name at 127.0.0.1, and its pages are then of the same origin as we.
+        # DNS rebinding: a site can point its own name at 127.0.0.1, which makes its pages same-origin.
         if not self._is_this_machine(headers.get("host", "localhost")):
             message = "With no API key, this server answers only as localhost. Set EMBERLINE_API_KEY."
             return Forbidden(message, code="foreign_host")
@@ -42,6 +42,6 @@ class OriginCheck:
         if origin := headers.get("origin"):
             is_own = origin.partition("://")[2] == headers.get("host")
             return is_own or not {origin, "*"}.isdisjoint(self._settings.cors_origins)
-        # A browser names no origin when it fetches an image or a script, or follows a link.
+        # A browser sends no Origin header when it fetches an image or a script, or follows a link.
         is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
         return not is_foreign or headers.get("sec-fetch-dest") == "document"

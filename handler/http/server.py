@@ -1,4 +1,4 @@
-"""`emberline serve`: uvicorn, with the batch worker and the sweep on the same event loop."""
+"""`emberline serve`: opens the port, and runs uvicorn, the batch worker and the sweep on one event loop."""
 
 import asyncio
 import errno
@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class IdleTimeoutProtocol(H11Protocol):
-    """A timer runs only until the first request, and while the kernel takes no more of a reply."""
+    """Drops a client that connects and sends no request, or that stops reading its reply.
+
+    The timer runs only before the first request, and while the kernel's send buffer is full.
+    """
 
     timeout: float
     _timer: asyncio.TimerHandle
@@ -34,7 +37,7 @@ class IdleTimeoutProtocol(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # else the last bytes of a reply could wait unwatched
+        transport.set_write_buffer_limits(0)  # so that even a few unsent bytes start the timer
         self._timer = self.loop.call_later(self.timeout, self._drop_if_silent)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -76,7 +79,7 @@ class Server(uvicorn.Server):
         self._loops: list[asyncio.Task[None]] = []
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        with suppress(Unavailable):  # loading the model will say what is wrong
+        with suppress(Unavailable):  # loading the model will report the problem
             self._service.fingerprinter.look_at_files()
         await super().startup(sockets)
         self._service.backend.start()
@@ -89,13 +92,13 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         seconds = self._storage.settings.drain_seconds
         log.info("Stopping: %d call(s) under way have %d s to finish", len(self.server_state.tasks), seconds)
-        self._stopping.set()  # shards are handed on while live calls finish
+        self._stopping.set()  # the worker hands its shards to other workers while live calls finish
         asyncio.get_running_loop().call_later(seconds, self._hang_up)
         await asyncio.gather(super().shutdown(sockets), *self._loops)
         self._service.backend.close()
 
     def _hang_up(self) -> None:
-        """Clients take this for an error, and it cancels the work as any disconnect does."""
+        """Aborts all connections. Clients see an error, and their work is cancelled as on any disconnect."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 

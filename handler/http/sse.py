@@ -1,4 +1,7 @@
-"""How each API puts a stream on the wire. Each has a frame for failure, since a mere end raises nothing."""
+"""The wire formats of streamed replies: SSE chunks, the Responses API's named events, and JSON lines.
+
+Each format has an error frame, because clients raise no error when a stream simply ends.
+"""
 
 import asyncio
 import json
@@ -16,15 +19,15 @@ from emberline.protocol.errors import ApiError
 class _EventStream(EventSourceResponse):
     @staticmethod
     async def _listen_for_exit_signal() -> None:
-        # The original cuts streams short at shutdown, which clients take for a finished reply, and it
-        # leaves a task polling for ever, which keeps a Lambda environment from being idle.
+        # sse-starlette's version ends streams at shutdown, which clients mistake for a finished reply. It
+        # also leaves a task polling for ever, so a Lambda environment would never be idle.
         await asyncio.Event().wait()
 
 
 @dataclass(frozen=True)
 class StreamFormat:
     frame: Callable[[Json], bytes]
-    failure: Callable[[ApiError, int], Json]  # the number is that of the frames before it
+    failure: Callable[[ApiError, int], Json]  # the int is the number of frames already sent
     response: Callable[[AsyncIterator[bytes], Mapping[str, str]], Response]
     end: bytes = b""
 
@@ -38,7 +41,7 @@ def _event_stream(frames: AsyncIterator[bytes], headers: Mapping[str, str]) -> R
 
 
 def _error_event(error: ApiError, number: int) -> Json:
-    """The API's own fields, and the envelope, which is what makes the SDKs raise."""
+    """The Responses API's error event, plus the `error` object, which is what makes the SDKs raise."""
     return {**error.envelope()["error"], "type": "error", "sequence_number": number, **error.envelope()}
 
 

@@ -19,7 +19,7 @@ Parameters:
   Readable: {Type: String, Default: "", Description: "ARNs of other buckets and objects to read, with commas."}
   AlarmTopic: {Type: String, Default: "", Description: The ARN of an SNS topic for the alarms.}
 
-  # Each is the EMBERLINE_* setting of that name. An empty one keeps its default.
+  # Each of these sets the EMBERLINE_* variable of the same name. An empty value keeps the default.
   Model: {Type: String, Default: "", Description: "s3://bucket/prefix, or empty for the model in the image."}
   ModelName: {Type: String, MinLength: 1}
   ModelAliases: {Type: String, Default: ""}
@@ -109,7 +109,8 @@ Resources:
       EphemeralStorage: {Size: 10240}
       Timeout: 900
       ReservedConcurrentExecutions: !If [Reserves, !Ref MaxCalls, !Ref AWS::NoValue]
-      RecursiveLoop: Allow # a long shard hands itself on through the queue, and Lambda would stop the 16th hop
+      # A long shard continues by requeueing itself, which Lambda's loop detection would stop at the 16th hop.
+      RecursiveLoop: Allow
       LoggingConfig: {LogGroup: !Ref Logs}
       Environment:
         Variables:
@@ -117,7 +118,7 @@ Resources:
           EMBERLINE_STORE: !Sub s3://${Bucket}
           EMBERLINE_QUEUE_URL: !Ref JobsUrl
           EMBERLINE_WORK_QUEUE_URL: !Ref WorkUrl
-          EMBERLINE_SHARDS_AHEAD: !Ref MaxShards # Lambda adds callers only while messages wait
+          EMBERLINE_SHARDS_AHEAD: !Ref MaxShards # Lambda scales up only while messages are waiting
           EMBERLINE_MODEL: !If [ModelIsBaked, !Ref AWS::NoValue, !Ref Model]
           EMBERLINE_MODEL_NAME: !Ref ModelName
           EMBERLINE_MODEL_ALIASES: !Ref ModelAliases
@@ -135,7 +136,8 @@ Resources:
           EMBERLINE_WAKE_SECONDS: !Ref WakeSeconds
           EMBERLINE_CPU_FALLBACK: !Ref CpuFallback
 
-  # IAM would take the Authorization header, which OpenAI's clients need, so the function checks the key.
+  # IAM auth would use the Authorization header, which OpenAI's clients need for the API key. So the URL is
+  # public, and the function checks the key itself.
   Url:
     Type: AWS::Lambda::Url
     Properties:

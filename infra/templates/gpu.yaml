@@ -25,7 +25,7 @@ Parameters:
   Subnets: {Type: String, Default: "", Description: "Yours, with commas, in place of a new network."}
   SecurityGroups: {Type: CommaDelimitedList, Description: The groups to use in your subnets.}
 
-  # Each is the EMBERLINE_* setting of that name. An empty one keeps its default.
+  # Each of these sets the EMBERLINE_* variable of the same name. An empty value keeps the default.
   Model: {Type: String, Default: "", Description: "s3://bucket/prefix, or empty for the model in the image."}
   ModelName: {Type: String, MinLength: 1}
   ModelAliases: {Type: String, Default: ""}
@@ -46,7 +46,7 @@ Conditions:
 Resources:
   Logs:
     Type: AWS::Logs::LogGroup
-    # It outlives a rollback, since it says why the model did not start. `emberline destroy` deletes it.
+    # Kept after a rollback, because it says why the model did not start. `emberline destroy` deletes it.
     DeletionPolicy: Retain
     UpdateReplacePolicy: Retain
     Properties: {RetentionInDays: 30}
@@ -94,7 +94,7 @@ Resources:
       Architectures: [x86_64]
       Role: !GetAtt Role.Arn
       MemorySize: !Ref MemoryMb
-      EphemeralStorage: {Size: 32768} # a model from S3 lands here
+      EphemeralStorage: {Size: 32768} # a model in S3 is downloaded to /tmp
       Timeout: 900
       AcceleratorConfig: {AcceleratorMemorySize: !Ref GpuMemoryGb}
       CapacityProviderConfig:
@@ -104,12 +104,13 @@ Resources:
           PerExecutionEnvironmentMaxConcurrency: 48
       PublishToLatestPublished: true
       FunctionScalingConfig: {MinExecutionEnvironments: 0, MaxExecutionEnvironments: !Ref MaxGpus}
-      RecursiveLoop: Allow # a long shard hands itself on through the queue, and Lambda would stop the 16th hop
+      # A long shard continues by requeueing itself, which Lambda's loop detection would stop at the 16th hop.
+      RecursiveLoop: Allow
       LoggingConfig: {LogGroup: !Ref Logs, LogFormat: JSON}
       Environment:
         Variables:
           EMBERLINE_ALLOW_ANONYMOUS: "true" # IAM guards it, and the front has checked the key
-          EMBERLINE_DEVICE: cuda # fail, rather than crawl on the CPU of a GPU instance
+          EMBERLINE_DEVICE: cuda # fail, rather than run slowly on the CPU of a GPU instance
           EMBERLINE_STORE: !Sub s3://${Bucket}
           EMBERLINE_QUEUE_URL: !Ref JobsUrl
           EMBERLINE_WORK_QUEUE_URL: !Ref WorkUrl
@@ -137,7 +138,8 @@ Resources:
   Capacity:
     Type: AWS::Lambda::CapacityProvider
     Metadata:
-      # DependsOn cannot name what may not exist. These references make an instance wait for its way out.
+      # Instances must wait for their route to the internet. DependsOn cannot name a conditional resource,
+      # so these references create the dependency instead.
       Routes: !If [MakesNetwork, [!Ref WayOut, !Ref RoutesOfA, !Ref RoutesOfB], []]
     Properties:
       PermissionsConfig: {CapacityProviderOperatorRoleArn: !GetAtt Operator.Arn}
@@ -159,7 +161,7 @@ Resources:
       ManagedPolicyArns:
         - !Sub arn:${AWS::Partition}:iam::aws:policy/AWSLambdaManagedEC2ResourceOperator
 
-  # The subnets are public and admit nothing. NAT or interface endpoints would cost money while idle.
+  # Public subnets with no inbound traffic, because NAT or interface endpoints would cost money while idle.
   Vpc:
     Type: AWS::EC2::VPC
     Condition: MakesNetwork
@@ -226,7 +228,7 @@ Resources:
     Condition: MakesNetwork
     Properties:
       VpcId: !Ref Vpc
-      VpcEndpointType: Gateway # the free kind
+      VpcEndpointType: Gateway # gateway endpoints are free
       ServiceName: !Sub com.amazonaws.${AWS::Region}.s3
       RouteTableIds: [!Ref Routes]
 

@@ -6,7 +6,7 @@ Resources:
     Type: AWS::ECR::Repository
     Properties:
       EmptyOnDelete: true
-      # A function fails once its image is gone, so there is room for many deploys that roll back.
+      # A function fails if its image expires, so keep enough images to outlast many deploys that roll back.
       LifecyclePolicy:
         LifecyclePolicyText: >-
           {"rules": [{"rulePriority": 1, "action": {"type": "expire"},

@@ -5,7 +5,7 @@ Resources:
   # CloudFormation cannot delete a bucket that holds objects, so deleting this stack loses no file.
   Bucket:
     Type: AWS::S3::Bucket
-    DependsOn: InboxEvents # S3 tries the queue at once
+    DependsOn: InboxEvents # S3 sends a test event to the queue as soon as the bucket is configured
     Properties:
       BucketName: !Sub ${AWS::StackName}-${AWS::AccountId}-${AWS::Region}
       BucketEncryption:
@@ -16,7 +16,7 @@ Resources:
         BlockPublicPolicy: true
         IgnorePublicAcls: true
         RestrictPublicBuckets: true
-      # Retention is the sweep's job. These catch what a killed process leaves behind.
+      # The sweep handles retention. These rules only clean up what a killed process leaves behind.
       LifecycleConfiguration:
         Rules:
           - Id: abandoned-uploads
@@ -51,7 +51,7 @@ Resources:
       SqsManagedSseEnabled: true
       MessageRetentionPeriod: 345600
       VisibilityTimeout: 960
-      # A waking or busy GPU uses up receives, and real attempts are counted in the store.
+      # The count is high because a waking or busy GPU uses up receives. The store counts the real attempts.
       RedrivePolicy: {deadLetterTargetArn: !GetAtt DeadLetters.Arn, maxReceiveCount: 100}
 
   DeadLetters:
@@ -73,7 +73,7 @@ Resources:
             Action: sqs:SendMessage
             Resource: !GetAtt Jobs.Arn
             Condition:
-              # Spelled out, since a reference to the bucket would close a cycle.
+              # The ARN is written out, because a reference to the bucket would be a circular dependency.
               ArnEquals:
                 aws:SourceArn: !Sub arn:${AWS::Partition}:s3:::${AWS::StackName}-${AWS::AccountId}-${AWS::Region}
               StringEquals:

@@ -2,7 +2,7 @@
 
 import { askForKey, authorization } from "./key.js";
 
-const PART_BYTES = 4_000_000; // in base64 this still fits the 6 MB of a Lambda request
+const PART_BYTES = 4_000_000; // in base64, this still fits Lambda's 6 MB limit on a request
 const PART_TRIES = 4;
 
 export class ApiError extends Error {
@@ -54,7 +54,7 @@ export const get = async (path) => (await call(path)).json();
 export const post = async (path, body = {}, headers = {}) =>
   (await call(path, withJson(body, headers))).json();
 
-/** The lines of a reply that are not blank, as they arrive. */
+/** Yields a reply's non-blank lines as they arrive. */
 export async function* linesOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
@@ -72,7 +72,7 @@ export async function* linesOf(response) {
   if (rest.trim()) yield rest;
 }
 
-/** Resolves to the new file's id. `onProgress` hears the share that has been sent. */
+/** Uploads a file in parts, and resolves to its id. `onProgress` is called with the fraction sent. */
 export async function upload(blob, filename, onProgress) {
   const { id } = await post("uploads", {
     filename,

@@ -1,4 +1,4 @@
-// One batch in the list.
+// The card that shows one batch in the list: its progress, failed lines and buttons.
 
 import { post, randomId } from "./api.js";
 import { byId, counted, labelledLine, reporting, setText } from "./dom.js";
@@ -36,7 +36,7 @@ export class BatchCard {
   }
 
   show(batch) {
-    if (this.#batch && !this.isOpen) return; // an ended batch never changes, so this is a reply that came late
+    if (this.#batch && !this.isOpen) return; // an ended batch never changes, so this reply is stale
     this.#batch = batch;
     const { total, completed, failed } = batch.request_counts;
     const status = batch.status[0].toUpperCase() + batch.status.slice(1).replace("_", " ");

@@ -1,4 +1,4 @@
-// The list of batches. It polls only while one is open and the page is in view, so an idle tab costs nothing.
+// The list of batches. It polls only while one is unfinished and the tab is visible, so an idle tab is free.
 
 import { get } from "./api.js";
 import { BatchCard } from "./batch-card.js";
@@ -15,7 +15,7 @@ export const refreshBatches = () =>
     const newest = await get(`batches?limit=${PAGE_SIZE}`);
     const isJoined = newest.data.some(({ id }) => cards.has(id));
     if (!isJoined) {
-      // More than a page of batches has begun since the last look, so the older cards would leave a gap.
+      // Over a page of batches was created since the last poll, so keeping the old cards would leave a gap.
       cards.clear();
       list.replaceChildren();
     }

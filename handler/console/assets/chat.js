@@ -1,4 +1,4 @@
-// The conversation. It lives in this page only.
+// The chat panel. The conversation is kept only in this page's memory.
 
 import { call, get, linesOf, withJson } from "./api.js";
 import { byId, counted, element, optionsOf, reporting } from "./dom.js";
@@ -23,7 +23,7 @@ async function send(content) {
     if (reply.text.data) {
       conversation.push(question, { role: "assistant", content: reply.text.data });
     } else if (conversation === history) {
-      // With no reply, the message goes back to be sent again.
+      // No reply came, so put the message back in the input box for the user to send again.
       asked.node.remove();
       reply.node.remove();
       input.value = [content, input.value].filter(Boolean).join("\n");
@@ -74,7 +74,7 @@ function extend(reply, text) {
   });
 }
 
-/** Keeps the end in view, unless the reader has scrolled away from it. */
+/** Applies a change and scrolls to the end of the chat, unless the user has scrolled up. */
 function following(change) {
   const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
   change();

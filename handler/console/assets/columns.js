@@ -1,6 +1,6 @@
-// How columns are matched and shown. A row's fields are a Map, so that any name is safe and order is kept.
+// Matches and displays columns. A row's fields are a Map, so that any name is safe and order is kept.
 
-/** What is left of a name when case, spacing and Unicode form are set aside. */
+/** Normalises a name, so that matching ignores case, spacing and Unicode form. */
 export const columnKey = (name) =>
   name.normalize("NFKC").toUpperCase().toLowerCase().trim().split(/\s+/).join(" ");
 

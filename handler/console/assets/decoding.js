@@ -1,20 +1,20 @@
-// Bytes to text, in the encodings that people save. What cannot be told for sure is refused.
+// Decodes a file as UTF-8, UTF-16 or Windows-1252. A file whose encoding is uncertain is refused.
 
 const SAVE_AS_UTF8 = "Save the file as UTF-8.";
 const COMMON_IN_UTF8 = /[\xa0-\xff\u2010-\u2027€\ufeff\u{1f300}-\u{1faff}]/u;
-// Nearly any bytes decode as Windows-1252, so other code pages are known by the nonsense that results:
+// Nearly any bytes decode as Windows-1252, so other code pages are detected by the garbled text they give:
 // unused bytes, words in another script, and accents from a Mac, DOS or Central Europe.
 const NOT_WESTERN =
   /[\x80-\x9f]|[À-ÿ]{4}|([^\x00-\x7f\xa0])(?!\1)[^\x00-\x7f\xa0]{4}|[a-z][ŽŠŸ\u201aƒ\u02c6]|[a-z][„‡³¹¿][a-z]/;
 
-/** Every line of the text ends in a line feed alone. */
+/** Returns the encoding and the text, with every line ending changed to a line feed. */
 export function decode(bytes) {
   const encoding = wideEncoding(bytes) ?? (strictly("utf-8", bytes) === null ? "Windows-1252" : "UTF-8");
   const text = encoding === "Windows-1252" ? legacyText(bytes) : strictly(encoding, bytes);
   if (text === null)
     throw new Error(`The file starts as ${encoding} but is cut short or changes encoding. ${SAVE_AS_UTF8}`);
   if (text.includes("\0")) throw new Error(`The file is not text, or mixes encodings. ${SAVE_AS_UTF8}`);
-  // Joined files have a BOM in the middle, and DOS programs end a file with Ctrl-Z.
+  // Concatenated files have a BOM in the middle, and DOS programs end a file with Ctrl-Z.
   return { encoding, text: text.replace(/\r\n?/g, "\n").replace(/(^|\n)[\ufeff\x1a]+/g, "$1") };
 }
 
@@ -29,7 +29,7 @@ function strictly(encoding, bytes) {
 function wideEncoding(bytes) {
   if (bytes[0] === 0xff && bytes[1] === 0xfe) return "UTF-16LE";
   if (bytes[0] === 0xfe && bytes[1] === 0xff) return "UTF-16BE";
-  // With no mark, UTF-16 shows in the zero half of each ASCII character.
+  // Without a BOM, UTF-16 is detected by the zero byte in each ASCII character.
   const head = bytes.subarray(0, 4096);
   const [even, odd] = [0, 1].map((side) => head.filter((byte, index) => !byte && index % 2 === side).length);
   if (Math.max(even, odd) <= Math.max(head.length / 16, 4 * Math.min(even, odd))) return null;

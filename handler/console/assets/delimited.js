@@ -1,4 +1,4 @@
-// CSV and TSV with the header on the first row. What could be read in two ways is refused, with its line.
+// Reads CSV and TSV whose first row is the header. Ambiguous input is refused, with its line number.
 
 import { columnKey, listNames } from "./columns.js";
 
@@ -53,7 +53,7 @@ function findDelimiter(text, isTabbed) {
 
 const areAlike = (records) => records.every(({ cells }) => cells.length === records[0].cells.length);
 
-/** Whether a table starts below the first line, as against sentences that have commas in them. */
+/** Whether the records look like a table below a title, rather than sentences that contain commas. */
 function hasTitle(records) {
   const table = records.slice(
     Math.max(
@@ -114,7 +114,7 @@ const badQuotes = (line, what) =>
   );
 
 function nameCells(header, all) {
-  // Files that were joined repeat their header.
+  // Concatenated files repeat their header.
   const repeatsHeader = ({ cells }) =>
     cells.length > 1 &&
     cells.length === header.cells.length &&
@@ -135,7 +135,7 @@ function nameCells(header, all) {
   }));
 }
 
-/** Pairs of a name and a position. Only the first column may hold data under no name, as pandas' index does. */
+/** Returns [name, position] pairs. Only the first column may have data but no name, as pandas' index does. */
 function nameColumns(header, records) {
   const columns = new Map();
   for (const [at, cell] of header.cells.entries()) {
@@ -154,7 +154,7 @@ function nameColumns(header, records) {
   return [...columns.values()];
 }
 
-/** Units under the header and totals at the foot describe the data without being data. */
+/** Refuses a row of units below the header, or a row of totals at the end, since neither is data. */
 function refuseMargins(records) {
   const isNumber = (cell) => NUMBER.test(cell);
   const holdsNumbers = (at) => {

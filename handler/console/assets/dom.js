@@ -1,4 +1,4 @@
-// Text reaches the page only as text nodes. The security policy makes any use of innerHTML throw.
+// DOM helpers. Text is added only as text nodes: the Content Security Policy makes innerHTML throw.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -13,12 +13,12 @@ export const labelledLine = (label, text) =>
 
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-/** Leaves equal text alone, so that a selection survives and a screen reader does not repeat it. */
+/** Skips unchanged text, so that a selection survives and a screen reader does not repeat it. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Runs an action, and shows in `alert` what it throws. */
+/** Runs an action, and shows any error that it throws in the `alert` element. */
 export async function reporting(alert, action) {
   try {
     await action();

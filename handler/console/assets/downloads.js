@@ -46,7 +46,7 @@ export async function saveCsv(batch) {
     : "The input is out of this page's reach, so rows have their custom_id in place of their columns, and failed ones may come last.";
 }
 
-/** Each line's cells, by custom_id. Null if the input is gone, behind a redirect, or no JSONL. */
+/** Each input line's cells, by custom_id. Null if the input is deleted, behind a redirect, or not JSONL. */
 async function inputCells({ input_file_id: id }) {
   const inputs = new Map();
   try {
@@ -85,7 +85,7 @@ function save(blob, name) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** Has the browser itself download from where `path` redirects. False where there are no service workers. */
+/** Makes the browser download the target of `path`'s redirect. False if service workers are unavailable. */
 async function followRedirect(path) {
   const worker = await startWorker().catch(() => null);
   if (!worker) return false;

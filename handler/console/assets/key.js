@@ -48,5 +48,5 @@ byId("key-form").onsubmit = (event) => {
 
 byId("forget-key").onclick = () => {
   keep("");
-  location.reload(); // what the key revealed goes with it
+  location.reload(); // also clears everything that was fetched with the key
 };

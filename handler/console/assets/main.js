@@ -11,7 +11,7 @@ const connect = () =>
     await refreshBatches();
   });
 
-// A browser cannot point at a bad value in a closed section.
+// Open a collapsed section that holds an invalid field, or the browser cannot show its validation message.
 document.addEventListener(
   "invalid",
   ({ target }) => target.closest("details")?.setAttribute("open", ""),

@@ -21,7 +21,7 @@ const [form, picker, drop, template, alert, start] = [
 const invitation = [byId("file-name").textContent, byId("file-facts").textContent];
 let chosen = null; // the file, which may still be being read
 let input = null;
-let uploaded = null; // kept, so that trying again after a lost reply starts no second batch
+let uploaded = null; // kept, so that a retry after a lost reply does not create a second batch
 
 async function choose(file) {
   [chosen, input, uploaded] = [file, null, null];
@@ -95,7 +95,7 @@ function promptText(body) {
   return text.length > PREVIEWED_CHARACTERS ? `${text.slice(0, PREVIEWED_CHARACTERS)}…` : text;
 }
 
-/** Each line carries its row's cells, which the server ignores, so that a download can put replies beside them. */
+/** Each line also holds its row's cells. The server ignores them; a download puts the replies beside them. */
 function requests() {
   const chosenRecipe = recipe();
   const firstLines = new Map();
@@ -146,10 +146,10 @@ form.oninput = (event) => {
 
 picker.onchange = () => {
   if (picker.files.length) choose(picker.files[0]);
-  picker.value = ""; // so that the same file, once mended, can be chosen again
+  picker.value = ""; // so that the same file can be chosen again after it is fixed
 };
 
-// A file dropped anywhere counts: the browser would otherwise leave the page to show it.
+// Accept a file dropped anywhere on the page. The browser would otherwise leave the page to show it.
 document.ondragover = (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();

@@ -1,4 +1,4 @@
-// Makes a line of an OpenAI batch from a row, by the rules of batch/formats/prompts.py.
+// Turns a row into an OpenAI batch line, by the same rules as batch/tables/requests.py and recipe.py.
 
 import { cellOf, cellText, columnKey, findColumn, listNames } from "./columns.js";
 import { isBatchLine, isObject, parseJson } from "./reading.js";
@@ -6,7 +6,7 @@ import { BRACE_ADVICE, fillTemplate } from "./template.js";
 
 export const CHAT = "/v1/chat/completions";
 
-// What a bare JSON row may set for its request. Its other keys, such as a label, are data.
+// The request fields that a plain JSON row may set. Its other keys, such as a label, are data.
 export const REQUEST_FIELDS = new Set(
   `add_generation_prompt best_of chat_template_kwargs echo frequency_penalty function_call functions
    ignore_eos logit_bias logprobs max_completion_tokens max_tokens min_p model n no_repeat_ngram_size
@@ -14,7 +14,7 @@ export const REQUEST_FIELDS = new Set(
    structured_outputs temperature tool_choice tools top_k top_logprobs top_p typical_p`.split(/\s+/),
 );
 
-/** `index` counts rows from 0. What a row says for itself comes before the recipe. */
+/** `index` counts rows from 0. A row's own fields take precedence over the form's options. */
 export function batchLine(row, index, { template, system, settings, isJson }) {
   if (isJson && isBatchLine(row.fields))
     throw new Error(`Line ${row.line} is an OpenAI batch line. Those need a JSONL file of their own.`);
@@ -72,5 +72,5 @@ function withSystem(messages, system) {
     : messages;
 }
 
-/** A row whose prompt is empty gets no messages, so it keeps its place and fails alone. */
+/** A row with an empty prompt gets no messages, so it stays in the batch and only that line fails. */
 const ask = (prompt) => (prompt.trim() ? [{ role: "user", content: prompt }] : []);

@@ -1,4 +1,4 @@
-// A chosen file, as rows for a template or as a batch that is ready to send.
+// Reads the chosen file, either as rows for a template or as an OpenAI batch file that is ready to send.
 
 import { decode } from "./decoding.js";
 import { readDelimited } from "./delimited.js";
@@ -8,7 +8,7 @@ const HEAD_BYTES = 5 * 2 ** 20; // more than the longest line of a batch
 const USE_COMMAND = "Use `emberline batch run`";
 const PACKED = /^(PK\x03\x04|PAR1|\x1f\ufffd)/;
 
-/** Gives `{rows, isJson, facts}`. A file in OpenAI's format has `ready`, its bytes, and only its first rows. */
+/** Returns `{rows, isJson, facts}`. An OpenAI batch file has its bytes in `ready`, and just a few rows. */
 export async function readInput(file) {
   const head = await file.slice(0, HEAD_BYTES).text();
   if (PACKED.test(head))
@@ -38,7 +38,7 @@ function readyBatch(text, blob) {
     : null;
 }
 
-/** A broken batch line counts, so that it is refused as one. An e-mail with a `body` does not. */
+/** True even for a malformed batch line, so that it is reported as one. False for an e-mail with a `body`. */
 export function isBatchLine(fields) {
   const envelope = ["custom_id", "method", "url"].filter((key) => fields.has(key)).length;
   const body = fields.get("body");
@@ -84,7 +84,7 @@ export function parseJson(text, where) {
   }
 }
 
-/** A JavaScript number would round a long id, and turn 1.0 into 1. */
+/** Keeps a number's digits as written. JavaScript would round a long id, and turn 1.0 into 1. */
 function keepDigits(key, value, context) {
   if (typeof value !== "number") return value;
   if (context?.source) return String(value) === context.source ? value : JSON.rawJSON(context.source);

@@ -1,6 +1,6 @@
-// A large download redirects to S3. A page can send the key but cannot see the link, and the bucket lets no
-// page read from it. A navigation can follow the link but cannot send the key. This service worker joins the
-// two: it answers a navigation with the API's redirect, which the browser then follows without the key.
+// A large download redirects to S3. A page's fetch can send the API key, but cannot see the redirect's URL
+// or read from the bucket. A navigation can follow the redirect, but cannot send the key. So this service
+// worker answers a navigation with the API's redirect, which the browser then follows without the key.
 
 const tickets = new Map();
 

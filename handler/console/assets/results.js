@@ -5,7 +5,7 @@ import { cellText } from "./columns.js";
 
 export const hasFailed = (row) => row.response?.status_code !== 200;
 
-/** A file's bytes, or null if they lie behind a redirect to S3, which a page may not read. */
+/** The response with a file's content, or null if it redirects to S3, which a page may not read. */
 export async function fileContent(id) {
   const response = await call(`files/${id}/content`, { redirect: "manual" });
   return response.type === "opaqueredirect" ? null : response;
@@ -30,7 +30,7 @@ export async function* failedRows(batch) {
   }
 }
 
-/** A result row as three cells of a table, whichever endpoint answered. */
+/** A result's `response`, `finish_reason` and `error` cells, for any endpoint. */
 export function answerOf(row) {
   const body = row.response?.body ?? row;
   if (body.error) return { error: body.error.message };

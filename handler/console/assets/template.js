@@ -1,4 +1,4 @@
-// A prompt with {column} in it. The rules are those of batch/formats/template.py, and a test compares the two.
+// Prompt templates such as "Summarise: {text}". A test checks that the rules match batch/tables/recipe.py.
 
 export const BRACE_ADVICE = "For a literal brace, write {{ or }}.";
 
@@ -10,7 +10,7 @@ const TOKEN = new RegExp(
   "uy",
 );
 
-/** `texts` has one more item than `columns`, which stand between them. */
+/** "A {x} b" gives `texts` ["A ", " b"] and `columns` ["x"]. There is always one more text than columns. */
 export function parseTemplate(template) {
   const [texts, columns] = [[""], []];
   let jsonDepth = 0; // a brace before a quote opens a JSON example, whose own braces need no doubling

@@ -1,4 +1,4 @@
-"""/v1/batches."""
+"""The /v1/batches routes: create, list, get, cancel, retry and results."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""/v1/files and /v1/uploads."""
+"""The /v1/files routes, and the /v1/uploads routes that take a file in parts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ from emberline.protocol.files import (
 from handler.http import body_limits
 from handler.http.errors import upload_failed
 
-_REDIRECT_ABOVE_BYTES = 4 * 2**20  # in base64, anything larger nears the 6 MB of a Lambda reply
+_REDIRECT_ABOVE_BYTES = 4 * 2**20  # in base64, a larger file nears Lambda's 6 MB limit on a reply
 
 
 def file_routes(storage: Storage) -> APIRouter:
@@ -102,7 +102,7 @@ def upload_routes(storage: Storage) -> APIRouter:
 
 @contextmanager
 def _storing() -> Iterator[None]:
-    """A folder fails with OSError. S3's failures are already a 503 that names the cause."""
+    """Turns a folder store's OSError into a 503. The S3 store already raises a 503 that names the cause."""
     try:
         yield
     except OSError as error:

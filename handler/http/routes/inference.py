@@ -1,4 +1,4 @@
-"""The routes that the model answers, and the ones that describe it."""
+"""The inference, model and health routes, and `respond`, which sends a reply whole or as a stream."""
 
 import asyncio
 import logging
@@ -94,7 +94,7 @@ def inference_routes(service: Service) -> APIRouter:
 async def respond(
     request: Request, preparing: Coroutine[Any, Any, Reply], stream_format: StreamFormat | Literal[False]
 ) -> Response:
-    """With no `framing`, the reply is sent whole."""
+    """Streams the reply, or sends it whole if `stream_format` is False. A disconnect cancels the work."""
     deadline = _deadline(request)
 
     async def build() -> Response:
