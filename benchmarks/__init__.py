@@ -1,1 +1,1 @@
-"""Measurements, run by hand on a quiet machine."""
+"""Benchmarks. Run them by hand, on an otherwise idle machine."""

@@ -1,4 +1,4 @@
-"""Emberline against itself: what the queue costs, what a batch does to a live call, and how it scales."""
+"""Measures the batch queue's overhead, live latency during a batch, and scaling with prompts and requests."""
 
 import asyncio
 import json
@@ -35,7 +35,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", lines: int = 200) -
 
 
 def _engine_alone(model: str, bodies: list[Body]) -> float:
-    """Token ids in and out, on this thread."""
+    """Tokens per second of the bare engine, run on this thread with token ids in and out."""
     loaded = load_model(Settings(model=model))
     engine, template = Engine(loaded.runner, loaded.limits), ChatFormat(Vocabulary(loaded.tokenizer))
     engine.probe()
@@ -55,7 +55,7 @@ def _engine_alone(model: str, bodies: list[Body]) -> float:
 
 
 async def _through_the_queue(model: str, bodies: list[Body]) -> float:
-    """From the upload until the batch is seen to be complete."""
+    """Tokens per second of a batch, timed from the upload until a poll shows it complete."""
     async with running(OURS, model) as server:
         began, path = time.perf_counter(), await _submit(server.client, bodies)
         while not (batch := (await server.client.http.get(path)).json())["output_file_id"]:  # noqa: ASYNC110

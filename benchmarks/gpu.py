@@ -1,4 +1,4 @@
-"""The GPU path against its three targets, on random weights: `python -m benchmarks.gpu`."""
+"""Measures GPU start-up, decode speed and throughput on random weights: `python -m benchmarks.gpu`."""
 
 import argparse
 import json
@@ -92,9 +92,8 @@ class Benchmark:
         print(f"One stream: {ours['tokens_a_second']:.1f} tokens/s, on the {ours['network']}")
         if self._device.type == "cuda":
             card = torch.cuda.get_device_properties(self._device)
-            limit = (
-                2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8
-            )  # two transfers a tick, in kHz
+            # The clock rate is in kHz, and the memory makes two transfers per cycle.
+            limit = 2 * card.memory_clock_rate * 1000 * card.memory_bus_width / 8
             share = ours["share_of_bandwidth"] = ours["tokens_a_second"] * read_a_token / limit
             _judge(
                 f"{share:.0%} of the rated {limit / GB:.0f} GB/s",
@@ -111,7 +110,7 @@ class Benchmark:
         return self._rng.choices(range(self._sizes.small["vocab_size"]), k=tokens_in), tokens_out
 
     def _measure(self, name: str, **arguments: Any) -> Figures:
-        """In a new process, with no kernel compiled yet."""
+        """Runs one measurement of `gpu_runs` in a new process, with an empty Triton cache."""
         caches = {"TRITON_CACHE_DIR": str(self._folder / f"triton-{name}"), "HF_HUB_OFFLINE": "1"}
         output = subprocess.check_output(
             [sys.executable, "-m", "benchmarks.gpu_runs", name],
@@ -169,7 +168,7 @@ def main() -> None:
         for part in [options.only] if options.only else ["stream", "crowd"]:
             try:
                 getattr(benchmark, part)()
-            except subprocess.SubprocessError as error:  # the other part may still have its figures
+            except subprocess.SubprocessError as error:  # the other part may still succeed
                 failures.append(str(error))
     if options.json:
         options.json.write_text(json.dumps(benchmark.figures, indent=2))

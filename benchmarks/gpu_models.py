@@ -1,4 +1,4 @@
-"""Checkpoints with random weights, made with no download."""
+"""Builds checkpoints with random weights, so that the GPU benchmark needs no download."""
 
 import json
 from pathlib import Path
@@ -61,7 +61,7 @@ def shapes_of(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def save_random(folder: Path, config: Config, device: torch.device) -> None:
-    """In bfloat16, a file at a time. The device only draws the numbers."""
+    """Saves bfloat16 weights, one file at a time. `device` is used only to generate the random values."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     numbered_tokenizer(config["vocab_size"]).save_pretrained(folder)

@@ -47,7 +47,7 @@ def theirs(folder: str, warm_up: list[Request], requests: list[Request], patienc
         device
     )
     options = {}
-    if device.type == "cpu":  # where it would size its cache from all of the machine's memory
+    if device.type == "cpu":  # on a CPU, transformers would size its cache from all of the machine's memory
         from transformers import ContinuousBatchingConfig
 
         options["continuous_batching_config"] = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
@@ -61,7 +61,7 @@ def theirs(folder: str, warm_up: list[Request], requests: list[Request], patienc
 
 
 def _serve(model: LoadedModel, requests: list[Request]) -> list[float]:
-    """When each token came."""
+    """Runs the requests, and returns the time at which each token arrived."""
     engine, times = Engine(model.runner, model.limits), []
 
     def listen(token: Token | ApiError) -> None:
@@ -97,4 +97,4 @@ if __name__ == "__main__":
     with torch.no_grad():
         figures = {"stream": stream, "crowd": crowd, "theirs": theirs}[sys.argv[1]](**json.load(sys.stdin))
     print(json.dumps(figures), flush=True)
-    os._exit(0)  # transformers' thread may be far from done
+    os._exit(0)  # does not wait for transformers' thread, which may still be generating

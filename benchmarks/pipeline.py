@@ -1,4 +1,4 @@
-"""The batch pipeline alone: a model that answers at once, so that all the time is ours.
+"""Measures the batch pipeline's own overhead, with a fake model that answers at once.
 
 python -m benchmarks.pipeline LINES [--line-bytes N] [--seconds-per-line X] [--emulator]
 
@@ -88,7 +88,7 @@ def keys_read_by_a_poll(storage: Storage, batch: Batch) -> list[str]:
 async def work_until_ended(
     storage: Storage, service: Service, user: Storage, batch: Batch
 ) -> tuple[Batch, float, list[str]]:
-    """Also returns when it ended (the last long poll takes longer) and what a status poll read."""
+    """Returns the batch, when it ended (the worker's last long poll ends later), and what a poll read."""
     stopping = asyncio.Event()
     working = asyncio.gather(Worker(storage, service, stopping).poll(), keep_sweeping(storage, stopping))
     polled: list[str] = []
@@ -120,10 +120,8 @@ def storage_settings(*, emulator: bool) -> Iterator[Settings]:
 
 def main(lines: int, line_bytes: int = 300, seconds_per_line: float = 0, emulator: bool = False) -> None:
     with storage_settings(emulator=emulator) as settings:
-        user, storage = (
-            Storage.open(settings),
-            Storage.open(settings),
-        )  # apart, to count the worker's calls alone
+        # The user and the worker get separate clients, so that only the worker's calls are counted.
+        user, storage = Storage.open(settings), Storage.open(settings)
         file = Files(user).create(FileCreate(filename="in", purpose="batch"), input_lines(lines, line_bytes))
         calls, began = count_aws_calls(storage), time.perf_counter()
         batch = Batches(user).create(BatchCreate(input_file_id=file.id, endpoint=CHAT))

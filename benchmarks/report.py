@@ -1,4 +1,4 @@
-"""Figures as a Markdown table and as bars."""
+"""Formats benchmark results as a Markdown table and as a bar chart."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ MEASURES = {
 
 
 def table(figures: Figures) -> str:
-    """Beside each peer's figure, how many times better the first server's is."""
+    """Each peer's figure is followed by how many times better the first server did."""
     ours = next(iter(figures.values()))
     rows = [
         ["", *(f"{name}, {measure.unit}" for name, measure in MEASURES.items())],

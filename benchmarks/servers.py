@@ -32,7 +32,7 @@ class Server:
     cold_seconds: float | None = None  # from the start of the process to its first token
 
     def megabytes(self) -> float | None:
-        """Resident, with its children and the files that they have mapped."""
+        """The resident memory of the server and its child processes, including memory-mapped files."""
         family = [self.process, *self.process.children(recursive=True)] if self.process else []
         return sum(each.memory_info().rss for each in family) / 1e6 or None
 

@@ -1,4 +1,4 @@
-"""Emberline beside its peers, taking turns on the same work."""
+"""Compares Emberline with other servers, by running the same workloads on each in turn."""
 
 import asyncio
 import subprocess
@@ -42,7 +42,7 @@ class Entrant:
             figures = {
                 name: await WORKLOADS[name](server.client, Random(f"{name}{turn}")) for name in self.work
             }
-            memory = server.megabytes() if "mixed" in self.work else None  # an idle server's says little
+            memory = server.megabytes() if "mixed" in self.work else None  # meaningful only after load
             return figures | {name: x for name, x in [("cold", server.cold_seconds), ("memory", memory)] if x}
 
 
@@ -74,7 +74,7 @@ def main(
 
 
 def _seconds_to_import_torch() -> float:
-    """Up to the end of the import, and not of the process, which takes a while to exit."""
+    """Times up to the end of the import, leaving out the process's slow exit."""
     began = time.time()
     return (
         float(subprocess.check_output([sys.executable, "-c", "import torch, time; print(time.time())"]))

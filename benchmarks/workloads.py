@@ -1,4 +1,4 @@
-"""Fixed pieces of work for any OpenAI-compatible server. Each gives one figure, and more is better."""
+"""Fixed workloads for any OpenAI-compatible server. Each returns one figure, and higher is better."""
 
 import asyncio
 import json
@@ -64,7 +64,7 @@ class Client:
         return Timing(first_token or whole, whole, tokens)
 
     async def ask_all(self, bodies: list[Body]) -> tuple[float, int]:
-        """The seconds that they took, and the tokens that they gave."""
+        """Sends the requests concurrently. Returns the elapsed seconds and the number of output tokens."""
         waiting, began = iter(bodies), time.perf_counter()
 
         async def take_turns() -> int:
@@ -75,7 +75,7 @@ class Client:
 
 
 def sentences(rng: Random, count: int) -> str:
-    """Of nine tokens each."""
+    """Returns `count` random sentences of nine tokens each."""
     return " ".join(" ".join(map(rng.choice, _WORDS)) + "." for _ in range(count))
 
 
@@ -99,19 +99,19 @@ def tales(rng: Random, count: int) -> list[Body]:
 
 
 async def single(client: Client, rng: Random) -> float:
-    """Tokens a second of one stream at a time, after its first."""
+    """Decode tokens per second, with one request at a time. The first token is not counted."""
     timings = [await client.ask(tale(rng, 4, 96)) for _ in range(5)]
     return median((each.tokens - 1) / (each.whole - each.first_token) for each in timings)
 
 
 async def mixed(client: Client, rng: Random) -> float:
-    """Tokens a second of 48 unrelated requests of uneven length."""
+    """Tokens per second over 48 unrelated requests of different lengths."""
     seconds, tokens = await client.ask_all(tales(rng, 48))
     return tokens / seconds
 
 
 async def prefix(client: Client, rng: Random) -> float:
-    """Requests a second of 64 short questions behind one long system prompt."""
+    """Requests per second over 64 short questions that share one long system prompt."""
     system = f"On record: {sentences(rng, 60)}\nTell if the user's report is on record, and give a reason."
     seconds, _ = await client.ask_all([chat(sentences(rng, 2), 12, system) for _ in range(64)])
     return 64 / seconds

@@ -1,4 +1,4 @@
-"""`emberline bake`: copies a model's files to a folder or to S3, so that a start needs no hub."""
+"""`emberline bake`: copies a model to a folder or to S3, so that a server can start without the hub."""
 
 import shutil
 import tempfile
@@ -14,12 +14,12 @@ _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*", 
 
 
 def bake(settings: Settings, out: str) -> None:
-    """Put the model where a later start needs no hub."""
+    """Copies the model's files to `out`, which is a folder or an s3:// URL."""
     source = locate(settings)
     folder = None if out.startswith("s3://") else Path(out).expanduser()
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
-    # Inside the folder, so that a download is moved into place and not copied.
+    # The scratch folder is inside the target, so that downloads can be moved into place without a copy.
     with tempfile.TemporaryDirectory(prefix=".bake-", dir=folder) as scratch:
         whole = source if isinstance(source, Path) else _fetch(source, Path(scratch))
         checks.check_kind(settings.model, whole)
@@ -32,7 +32,7 @@ def bake(settings: Settings, out: str) -> None:
             raise SetupError(
                 f"{out} holds files of something else, such as {strays[0]}. Choose an empty place."
             )
-        files[CONFIG] = files.pop(CONFIG)  # last, so that half a first bake is not taken for a model
+        files[CONFIG] = files.pop(CONFIG)  # copied last, so that an unfinished first bake has no config
         if folder:
             _place(files, folder, move=not isinstance(source, Path))
         else:
@@ -53,7 +53,7 @@ def _fetch(model: str, folder: Path) -> Path:
             raise SetupError(f"The model {model!r} cannot be fetched: {reason}") from error
         if any(folder.glob(weights)):
             return folder
-    checks.check_kind(model, folder)  # which may know why
+    checks.check_kind(model, folder)  # raises a more specific error, if there is one
     raise SetupError(f"The model {model!r} has no weights that transformers can load.")
 
 

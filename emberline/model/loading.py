@@ -1,4 +1,4 @@
-"""From settings to a model that is ready to run."""
+"""Loads the model that the settings name: with our own lean decoder if possible, else with transformers."""
 
 import json
 import logging
@@ -45,7 +45,7 @@ def _load(settings: Settings) -> LoadedModel:
         checks.check_kind(settings.model, folder)
     if settings.tuned and not settings.device_map and (model := load_lean(source, settings, device)):
         return model
-    # This import takes seconds, which a lean model does not need to spend.
+    # Imported late because it takes seconds, and a lean model does not need it.
     from emberline.model.transformers.loading import load_pretrained
 
     return load_pretrained(source, settings, device)
@@ -63,7 +63,7 @@ def _reason(error: Exception) -> str:
 
 
 def load_lean(source: str | Path, settings: Settings, device: torch.device) -> LoadedModel | None:
-    """None for a model of which anything is not known for certain."""
+    """Returns None unless the lean decoder understands every config key and tensor of the model."""
     try:
         folder = _fetch(source, files.SMALL_FILES)
         config = LeanConfig.read(folder)

@@ -1,4 +1,4 @@
-"""The CPU kernels, in C. They sum in a fixed order, so a row's result never depends on its company."""
+"""Loads the C kernels. They sum in a fixed order, so a row's result never depends on the other rows."""
 
 import functools
 import importlib
@@ -13,7 +13,7 @@ from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# One source is built once for each instruction set. These are the builds that a CPU can run, best first.
+# The C source is built once per instruction set. These are the builds that each CPU can run, best first.
 _BUILDS = {"AVX512": ["avx512", "avx2", "portable"], "AVX2": ["avx2", "portable"]}
 
 
@@ -37,12 +37,12 @@ def serves(settings: Settings, device: torch.device, dtype: torch.dtype) -> bool
 
 
 def kernels() -> Any:
-    """Each takes arrays, writes into its last, and runs on as many threads as torch does."""
+    """The C module. Each function takes a thread count and arrays, and writes into its last argument."""
     return _load()
 
 
 def as_array(tensor: torch.Tensor | None) -> NDArray[Any] | None:
-    """Without a copy, if it is contiguous. numpy has no bfloat16, so the kernels take uint16 for it."""
+    """Copies only if not contiguous. numpy has no bfloat16, so the kernels receive that as uint16."""
     if tensor is None:
         return None
     tensor = tensor.detach().contiguous()

@@ -1,6 +1,6 @@
-/* From Python's arrays to the kernels' structures. Every size and index is checked here, and nowhere else.
+/* Converts Python's arrays to the kernels' structs. Sizes and indices are checked here, never in the kernels.
  *
- * After the first fault each function does nothing, so a caller asks `failed` once, at the end. */
+ * After the first error every function does nothing, so a caller needs to check `failed` only once, at the end. */
 #pragma once
 
 #include <Python.h>
@@ -11,7 +11,7 @@
 #define ANY -1
 #define SHAPE(...) sizeof((count[]){__VA_ARGS__}) / sizeof(count), (count[]){__VA_ARGS__}
 
-/* The buffers and the memory that one call holds. */
+/* A linked list of the Python buffers and the memory that one call holds. `repay` releases them all. */
 typedef struct Loan {
     struct Loan *earlier;
     Py_buffer view;
@@ -25,7 +25,7 @@ static int require(int condition, const char *what, const char *fault) {
     return !failed();
 }
 
-/* Aligned to a cache line. */
+/* Returns memory that is aligned to a cache line. */
 static void *allocate(Loan **loans, count bytes) {
     Loan *loan = failed() ? NULL : malloc(sizeof(Loan) + bytes + 64);
     if (!loan) return failed() ? NULL : PyErr_NoMemory();
@@ -51,7 +51,7 @@ static char type_of(const Py_buffer *view) {
     return strlen(code) == 1 ? code[0] : '?';
 }
 
-/* `types` are `struct` codes. The view of a faulty array has a shape of zeros. */
+/* Returns a checked view of an array, or one with a shape of zeros on error. `types` lists allowed `struct` codes. */
 static const Py_buffer *borrow(Loan **loans, PyObject *array, int flags, const char *name, const char *types,
                                int dimensions, const count *shape) {
     static Py_ssize_t zeros[8];

@@ -10,7 +10,7 @@
 
 #define BLOCK 16
 #define SPAN (BLOCK / LANES)
-#define QUERIES (LANES == 16 ? 12 : 6) /* that share one pass over the keys */
+#define QUERIES (LANES == 16 ? 12 : 6) /* how many queries share one pass over the keys */
 
 typedef struct {
     int32_t row, start, end; /* a chunk's first row in the step, and its positions */
@@ -67,7 +67,7 @@ INLINE void accumulate(int queries, vec sums[QUERIES][SPAN], const float *a, cou
     }
 }
 
-/* Turns scores[start:end] into weights, of which only those in [first, last] are not zero. Returns their sum. */
+/* Unnormalised softmax of scores[start:end], in place and zero outside [first, last]. Returns the weights' sum. */
 static float soften(float *scores, count start, count end, count first, count last, const Rules *rules) {
     float scale = rules->scale;
     if (rules->softcap) {
@@ -92,7 +92,7 @@ INLINE count first_seen(count position, const Rules *rules) {
     return rules->window ? MAX(0, position - rules->window + 1) : 0;
 }
 
-/* A chunk's queries for one KV head are numbered by position, then by head. This takes a run of them. */
+/* A chunk's queries for one KV head are numbered by position, then by head. This handles `queries` of them. */
 INLINE void attend_run(int queries, const Step *step, const Rules *rules, count chunk, count kv_head, count first,
                        const float *query, float *output) {
     const count size = step->head_size, padded = step->padded_head_size, width = step->table_width * BLOCK;
@@ -126,7 +126,7 @@ INLINE void attend_run(int queries, const Step *step, const Rules *rules, count 
         UNROLL for (int q = 0; q < queries; q++) UNROLL for (int v = 0; v < SPAN; v++) sums[q][v] = (vec){0};
         for (count block = first_block; block < end_block; block++) {
             const float *values = keys_of(step, chunk, block, rules->layer, kv_head) + BLOCK * padded;
-            /* It stops at the end, since a slot that was never written may hold NaN. */
+            /* Stop at the last position, since a slot that was never written may hold NaN. */
             accumulate(queries, sums, scores + block * BLOCK, width, values + d, padded,
                        MIN(BLOCK, end - block * BLOCK), NULL);
         }
@@ -137,14 +137,14 @@ INLINE void attend_run(int queries, const Step *step, const Rules *rules, count 
     }
 }
 
-/* All threads of a team call it, and leave it together. */
+/* Every thread of the OpenMP team must call this. It ends with a barrier. */
 static void attend(const Step *step, const Rules *rules, const float *query, const float *key, const float *value,
                    float *output) {
 #pragma omp for collapse(2)
     for (count kv_head = 0; kv_head < step->kv_heads; kv_head++)
         for (count chunk = 0; chunk < step->chunk_count; chunk++)
             store_chunk(step, chunk, rules->layer, kv_head, key, value);
-    /* One head at a time, so that a prefix which sequences share comes from memory once. */
+    /* One head at a time, so that a prefix that sequences share is read from main memory only once. */
     for (count kv_head = 0; kv_head < step->kv_heads; kv_head++) {
         for (count chunk = 0; chunk < step->chunk_count; chunk++) {
             const count total = (step->chunks[chunk].end - step->chunks[chunk].start) * (step->heads / step->kv_heads);

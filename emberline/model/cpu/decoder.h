@@ -1,4 +1,4 @@
-/* The Llama family's decoder. lean/decoder.py is the same in torch. */
+/* The lean decoder (the Llama family) as one C call. ../torch/decoder.py computes the same in torch. */
 #pragma once
 
 #include "attention.h"
@@ -18,7 +18,7 @@ typedef struct {
     Layer *layers;
 } Model;
 
-/* Each has a row for every token of the step. */
+/* Each buffer has a row for every token of the step. */
 typedef struct {
     float *hidden, *normed, *turns, *query, *key, *value, *mixed, *gate, *up;
 } Activations;
@@ -105,7 +105,7 @@ static void mlp_block(const Model *model, const Layer *layer, count rows, const 
 #pragma omp barrier
 }
 
-/* All threads of a team call it. */
+/* One step's forward pass. Every thread of the OpenMP team must call this. */
 static void decode(const Model *model, const Step *step, const int32_t *tokens, const int32_t *wanted,
                    count wanted_count, Activations a, float *logits) {
     const count size = model->hidden_size;
@@ -113,7 +113,7 @@ static void decode(const Model *model, const Step *step, const int32_t *tokens, 
     embed(model, step, tokens, &a);
     for (count index = 0; index < model->layer_count; index++) {
         attention_block(model, index, step, &a);
-        if (index == model->layer_count - 1) { /* no later layer looks at the other rows */
+        if (index == model->layer_count - 1) { /* from here on, only the wanted rows are needed */
 #pragma omp for
             for (count at = 0; at < wanted_count; at++)
                 memcpy(a.normed + at * size, a.hidden + wanted[at] * size, size * sizeof(float));

@@ -1,6 +1,6 @@
-/* output = input x weights^T + bias, with the weights read where and as they are stored.
+/* output = input x weights^T + bias, with the weights read in place, in the dtype that they are stored in.
  *
- * Each number of the output is one dot product, summed in the same order whatever tile it falls in. */
+ * Each element of the output is one dot product, summed in the same order whatever tile it falls in. */
 #pragma once
 
 #include "simd.h"
@@ -24,7 +24,7 @@ typedef struct {
 
 typedef enum { REPLACE, ADD } Mode;
 
-/* Walks through the next panel while this one is used, so that memory and arithmetic overlap. */
+/* Prefetches the next panel while this one is used, so that memory reads overlap with arithmetic. */
 typedef struct {
     uintptr_t at;
     count stride;
@@ -60,7 +60,7 @@ INLINE void multiply_strip(int rows, Format format, const Linear *linear, count 
     for (; column < end; column++) multiply_tile(rows, 1, format, linear, column, input, output, mode, lookahead);
 }
 
-/* The bias, and the inputs that fill no whole vector. */
+/* Adds the bias, and the products of the last inputs, which do not fill a whole vector. */
 static void add_remainder(const Linear *linear, count start, count end, const float *input, float *output) {
     const count odd = linear->inputs % LANES, k = linear->inputs - odd;
     for (count column = start; odd && column < end; column++) {
@@ -78,7 +78,7 @@ INLINE void multiply_panel(Format format, const Linear *linear, count start, cou
     for (count row = 0; row < rows; row += TILE_ROWS) {
         const float *x = input + row * linear->inputs;
         float *y = output + row * linear->outputs;
-        /* Unrolled, each height gets code of its own that keeps its sums in registers. */
+        /* Unrolling gives each tile height its own code, which keeps its sums in registers. */
         UNROLL for (int height = 1; height <= TILE_ROWS; height++)
             if (height == MIN(TILE_ROWS, rows - row))
                 multiply_strip(height, format, linear, start, end, x, y, mode, &lookahead);
@@ -87,7 +87,7 @@ INLINE void multiply_panel(Format format, const Linear *linear, count start, cou
         add_remainder(linear, start, end, input + row * linear->inputs, output + row * linear->outputs);
 }
 
-/* All threads of a team call it. They do not wait for each other at the end. */
+/* Every thread of the OpenMP team must call this. There is no barrier at the end. */
 static void multiply(const Linear *linear, count rows, const float *input, float *output, Mode mode) {
     if (!rows) return;
 #pragma omp for schedule(guided) nowait

@@ -1,4 +1,4 @@
-"""What calls the C kernels: the KV pool, the lean decoder, and a linear layer for transformers' modules."""
+"""Wrappers of the C kernels: the KV pool, the lean decoder, and a linear layer for transformers' modules."""
 
 from functools import partial
 from typing import Any
@@ -19,10 +19,12 @@ from emberline.settings import Settings
 
 
 class NativePool:
+    """The KV pool on a CPU. The C attention kernel reads it in place, without copying keys out."""
+
     def __init__(self, shape: KvShape, limits: Limits) -> None:
         size = limits.block_tokens
         padded_head = -(-shape.head_size // size) * size
-        # Blocks come first, so that the memory in use is all in one piece. attention.h has the rest.
+        # Blocks are the first axis, so that the memory in use is contiguous. attention.h describes a block.
         self.array = np.empty((limits.blocks, shape.layers, shape.heads, 2, size, padded_head), np.float32)
 
     def begin(self, step: Step) -> Attend:
@@ -94,6 +96,6 @@ def use_native_products(*roots: torch.nn.Module) -> None:
 
 
 def _narrowest(weight: torch.Tensor) -> torch.Tensor:
-    """Back to the 16 bits that it was stored in, if that loses nothing."""
+    """Converts a float32 weight back to the 16-bit dtype that it was stored in, if that is lossless."""
     narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
     return next((each for each in narrowed if torch.equal(each.float(), weight)), weight)

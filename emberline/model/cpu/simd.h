@@ -40,7 +40,7 @@ INLINE void store(float *to, vec value) { *(vec *)to = value; }
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec pick(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
 
-/* The compiler fuses nothing by itself (see setup.py), so that every tile of a kernel rounds alike. */
+/* Fused explicitly. setup.py stops the compiler from fusing, so that every tile of a kernel rounds the same way. */
 INLINE vec multiply_add(vec a, vec b, vec sum) {
 #if defined(__AVX512F__)
     return _mm512_fmadd_ps(a, b, sum);
@@ -63,7 +63,7 @@ INLINE vec widen(const void *from, Format format) {
 #elif defined(__AVX2__) && LANES == 8
     __m128i narrow = _mm_loadu_si128(from);
     if (format == FLOAT16) return _mm256_cvtph_ps(narrow);
-    /* The broadcast is part of the load, which leaves one instruction to compete with the products. */
+    /* The broadcast is part of the load, so only the shuffle competes with the multiplications. */
     const words high_halves = {0x0100FFFF, 0x0302FFFF, 0x0504FFFF, 0x0706FFFF,
                                0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF};
     return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(narrow), (__m256i)high_halves);
@@ -76,7 +76,7 @@ INLINE vec widen(const void *from, Format format) {
 #endif
 }
 
-/* The same for the end of a row, where there may be fewer than LANES numbers. The rest are zero. */
+/* Like `widen`, for the end of a row, which may have fewer than LANES elements. The rest are zero. */
 INLINE vec widen_some(const void *from, count numbers, Format format) {
     if (numbers >= LANES) return widen(from, format);
     char padded[sizeof(vec)] = {0};

@@ -1,4 +1,4 @@
-"""What a model's files show, without torch, to be a model that would be served wrongly."""
+"""Refuses models that would be served wrongly (GGUF, adapters, missing layers), from their files alone."""
 
 import json
 import re
@@ -12,7 +12,7 @@ _GGUF = (
     "was made from, or serve it with llama-server and pass that server's address as --upstream-url."
 )
 _OTHER_TASKS = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice|MaskedLM|PreTraining)$")
-# Families in which every layer has tensors of its own. Some others use one layer many times.
+# Families that store tensors for every layer. Some others reuse one layer, so theirs cannot be counted.
 _STACKED = ("llama", "mistral", "mixtral", "qwen", "gemma", "phi", "smollm", "granite", "olmo", "gpt", "bert")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h)\.(\d+)\.")
 
@@ -30,7 +30,7 @@ def check_not_a_file(model: str) -> None:
 
 
 def check_kind(model: str, folder: Path) -> None:
-    """Needs only the JSON files, so that no weights are downloaded in vain."""
+    """Refuses unsupported kinds of model. It needs only the JSON files, so it can run before a download."""
     config = _read(folder / "config.json")
     if reason := (
         _gguf(model, folder, config)
@@ -42,7 +42,7 @@ def check_kind(model: str, folder: Path) -> None:
 
 
 def check_whole(model: str, folder: Path) -> None:
-    """A first look, for when a model is copied. Loading it compares every tensor."""
+    """A quick check for missing files and layers, used by `bake`. Loading compares every tensor."""
     config, paths = _read(folder / "config.json"), [folder / "model.safetensors"]
     if not paths[0].exists():
         shards = _read(folder / "model.safetensors.index.json").get("weight_map", {})
@@ -73,7 +73,7 @@ def _adapter(folder: Path) -> str | None:
 
 
 def _quantisation(folder: Path, config: dict[str, Any]) -> str | None:
-    """Only ModelOpt's, which config.json need not mention. The start asks transformers about the rest."""
+    """Detects ModelOpt, which config.json may not mention. Other methods are checked at load time."""
     stated = config.get("quantization_config") or {}
     if not isinstance(stated, dict):
         return unknown_quantisation(str(stated))
@@ -94,7 +94,7 @@ def unknown_quantisation(name: str) -> str:
 
 def _other_task(folder: Path, config: dict[str, Any]) -> str | None:
     modules = folder / "modules.json"
-    if modules.exists() and b"Pooling" in modules.read_bytes():  # it embeds, whatever its encoder once did
+    if modules.exists() and b"Pooling" in modules.read_bytes():  # an embedding model, whatever its class
         return None
     if name := next(filter(_OTHER_TASKS.search, config.get("architectures") or []), None):
         return (
@@ -107,7 +107,7 @@ def _other_task(folder: Path, config: dict[str, Any]) -> str | None:
 def _read(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):  # the loader that needs the file says what is wrong with it
+    except (OSError, ValueError, TypeError):  # the loader reports a missing or broken file
         return {}
 
 

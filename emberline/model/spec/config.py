@@ -1,4 +1,8 @@
-"""A config.json of which every key is understood."""
+"""Reads a model's config.json for the lean decoder, and the defaults in its generation_config.json.
+
+The lean decoder runs the Llama family without transformers' modelling code, so it starts and steps faster.
+It takes a model only if it understands every key of the config. Any other model is left to transformers.
+"""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,7 +13,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 from emberline.model.spec.kv_cache import KvShape
 from emberline.protocol.errors import explain
 
-# These do not change what the model computes.
+# Keys that do not change what the model computes.
 _BOOKKEEPING = {
     *(
         "_name_or_path",
@@ -22,7 +26,7 @@ _BOOKKEEPING = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "use_cache", "is_llama_config"),
     *("attention_dropout", "initializer_range", "pretraining_tp", "max_window_layers"),
 }
-# transformers' defaults for these differ from type to type, so they must be stated.
+# Keys that config.json must state, because transformers' defaults for them differ between model types.
 _STATED = {"llama": set(), "mistral": {"sliding_window"}, "qwen2": set(), "qwen3": {"head_dim"}}
 
 _SAMPLING = (
@@ -37,7 +41,7 @@ _SAMPLING = (
 
 
 class NotLean(Exception):
-    pass
+    """The lean decoder cannot run this model, so it is left to transformers. The message says why."""
 
 
 class Rope(BaseModel, extra="forbid", frozen=True):
@@ -98,7 +102,7 @@ class LeanConfig(BaseModel, extra="forbid", frozen=True):
     @model_validator(mode="before")
     @classmethod
     def _tidy(cls, stated: Any) -> Any:
-        """Before version 5, transformers spread RoPE over two keys."""
+        """Drops the bookkeeping keys, and merges the two RoPE keys that transformers used before v5."""
         if not isinstance(stated, dict):
             return stated
         config = {name: value for name, value in stated.items() if name not in _BOOKKEEPING}

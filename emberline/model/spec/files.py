@@ -35,9 +35,9 @@ def locate(settings: Settings) -> str | Path:
 
 @cache
 def fetch(source: str | Path, patterns: tuple[str, ...]) -> Path | None:
-    """Returns a folder that has the matching files of what `locate` gave.
+    """Returns a folder with the files that match `patterns`. `source` is what `locate` returned.
 
-    None if the hub cannot list them: transformers will then say why, or find them in its cache.
+    Returns None if the hub cannot list them. transformers will then say why, or find them in its cache.
     """
     if isinstance(source, Path):
         return source
@@ -71,7 +71,7 @@ def inspect(settings: Settings) -> tuple[bytes, dict[str, FileInfo]]:
     else:
         from huggingface_hub import RepoFile, hf_hub_download, list_repo_tree
 
-        config = Path(hf_hub_download(model, CONFIG)).read_bytes()  # first: a gated model allows a listing
+        config = Path(hf_hub_download(model, CONFIG)).read_bytes()  # first: a gated model fails only here
         entries = (entry for entry in list_repo_tree(model) if isinstance(entry, RepoFile))
         listed = {entry.path: FileInfo(entry.size, entry.blob_id) for entry in entries}
     return config, {name: info for name, info in listed.items() if "/" not in name}
@@ -124,7 +124,7 @@ def _download_from_s3(url: str) -> Path:
 
     def download(name: str) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        s3.download_file(bucket, prefix + name, str(folder / name))  # boto3 renames it into place when whole
+        s3.download_file(bucket, prefix + name, str(folder / name))  # boto3 renames it into place when done
 
     with aws.aws_call(url), ThreadPoolExecutor(3) as pool:
         list(pool.map(download, names))

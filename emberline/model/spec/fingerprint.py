@@ -1,4 +1,4 @@
-"""Finds out what decides a model's answers, without loading the model."""
+"""Computes the fingerprint without loading the model: hashes of everything that decides its answers."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from emberline.settings import Settings
 _REQUEST_SETTINGS = ("max_output_tokens", "default_temperature", "default_top_p", "gpu_function")
 _ENGINE_SETTINGS = ("chat_template", "context_length", "dtype", "response_role", "trust_remote_code")
 
-# What a loader reads, and not the logs, results and older checkpoints that may lie in the same folder.
+# Matches the files that a loader reads, but not logs, results or older checkpoints in the same folder.
 _MODEL_FILE = re.compile(
     r"""
     (\d+_\w+/|additional_chat_templates/)?  # sentence-transformers keeps its modules in 1_Pooling and so on
@@ -36,7 +36,7 @@ _ODD_JSON = (ValueError, LookupError, TypeError, AttributeError, OverflowError, 
 
 
 class Fingerprinter:
-    """Looks at the model's files only once, since a process keeps the model that it has loaded."""
+    """Hashes the model's files only once, since a process keeps serving the model that it loaded."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -57,7 +57,7 @@ class Fingerprinter:
         return fingerprint_of(**facts | ({"model_files": self._files} if self._files else {}))
 
     def look_at_files(self) -> None:
-        """Call it before the load: in a folder or on S3, the files may be replaced while they are served."""
+        """Call this before loading: files in a folder or on S3 may be replaced while the model is served."""
         if self._is_place and not (self._files or self._settings.upstream_url):
             model = self._settings.model
             self._files = _hash(_s3_files(model) if model.startswith("s3://") else _folder_files(model))
@@ -76,7 +76,7 @@ def _hash(value: object) -> str:
 
 
 def _folder_files(model: str) -> dict[str, str]:
-    """By content, since a copy of the same model has another path and other times."""
+    """Hashes the files by content, since a copy of the same model has a different path and timestamps."""
     folder, hashes = Path(model).expanduser(), {}
     with suppress(OSError):  # if the model needs a file that cannot be read, loading it will say so
         for name in filter(_MODEL_FILE.fullmatch, files.list_folder(folder, "*", "*/*")):
@@ -86,7 +86,7 @@ def _folder_files(model: str) -> dict[str, str]:
 
 
 def _content_hash(path: Path) -> str:
-    """Large weights are sampled, evenly and in each tensor, because training may change only a few."""
+    """Samples large weight files, at even intervals and in each tensor: fine-tuning may change only a few."""
     with path.open("rb") as file:
         size = path.stat().st_size
         if size <= _READ_WHOLE_BYTES or path.suffix not in (".safetensors", ".bin"):
@@ -99,7 +99,7 @@ def _content_hash(path: Path) -> str:
 
 
 def _tensor_middles(file: BinaryIO) -> list[int]:
-    """Empty unless the file is safetensors: the header's length in 8 bytes, a JSON header, then the data."""
+    """The offset of each tensor's middle, if the file is safetensors (8-byte length, JSON header, data)."""
     if (length := int.from_bytes(file.read(8), "little")) <= _READ_WHOLE_BYTES:
         with suppress(*_ODD_JSON):
             tensors = [each for name, each in json.loads(file.read(length)).items() if name != "__metadata__"]
@@ -112,7 +112,7 @@ def _s3_files(url: str) -> dict[str, str]:
 
 
 def _hub_revision(model: str, is_loaded: bool) -> str | None:
-    """A load takes the hub's newest commit, or the cached one if the hub cannot be reached."""
+    """The commit that a load uses: the hub's newest, or the cached one if the hub cannot be reached."""
     import httpx2
     from huggingface_hub import model_info, try_to_load_from_cache
 
@@ -126,7 +126,7 @@ def _hub_revision(model: str, is_loaded: bool) -> str | None:
 
 
 def _upstream_facts(settings: Settings, url: str) -> Iterator[tuple[str, object]]:
-    """As much as the upstream tells. It may be asleep, and need not have a list of models at all."""
+    """Yields what the upstream reports about its model. It may be asleep, or have no /models route."""
     import httpx2
 
     name = settings.upstream_model or settings.names.id
@@ -150,7 +150,7 @@ def _upstream_facts(settings: Settings, url: str) -> Iterator[tuple[str, object]
 
 
 def _without_secrets(url: str) -> str:
-    """A password or a token can be changed without changing any answer, and not even its hash is told."""
+    """Strips passwords and tokens: changing one changes no answer, and even its hash must not be exposed."""
     with suppress(ValueError):
         address = urlsplit(url)
         return address.netloc.rpartition("@")[2] + address.path.rstrip("/").removesuffix("/v1")

@@ -19,7 +19,7 @@ class KvShape:
 
 
 def kv_shape(config: Any) -> KvShape:
-    """Exact for packed models. For the others it is an estimate, used only to budget memory."""
+    """Exact for models on the paged KV pool. For stock models it is an estimate, used to budget memory."""
     query_heads = _size(config, "num_attention_heads") or 1
     return KvShape(
         layers=_size(config, "num_hidden_layers") or 32,

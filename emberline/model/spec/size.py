@@ -30,7 +30,7 @@ class ModelSize:
         return self.stored * bytes_per_number // (self.bytes_per_number or bytes_per_number)
 
     def on_cpu(self, *, tuned: bool) -> int:
-        """The lean decoder reads weights where their files are mapped. transformers loads them as float32."""
+        """The lean decoder memory-maps the weights as stored, while transformers loads them as float32."""
         return self.stored if tuned and self.is_lean else self.loaded(4)
 
 
@@ -64,7 +64,7 @@ def measure_model(settings: Settings) -> ModelSize:
 
 
 def _sizes(listed: dict[str, files.FileInfo], pattern: str) -> list[int]:
-    # Mistral's repositories hold a second copy of the weights under that name.
+    # Mistral's repositories hold a second copy of the weights, named "consolidated".
     return [
         info.size for name, info in listed.items() if fnmatch(name, pattern) and "consolidated" not in name
     ]

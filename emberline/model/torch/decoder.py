@@ -1,4 +1,4 @@
-"""The Llama family's decoder, in torch."""
+"""The lean decoder in plain torch: the Llama family, without transformers' modelling code."""
 
 import math
 
@@ -42,7 +42,7 @@ class LeanDecoder:
         return linear(self._norm(hidden[wanted_rows], self._weights.norm), self._weights.head)
 
     def _turns(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """RoPE's factors, `[rows, 1, head size]`: for each number itself, and for its partner."""
+        """RoPE's factors, `[rows, 1, head size]`: cos for each dimension, signed sin for its pair."""
         angles, dtype = positions[:, None, None] * self._frequencies, self._weights.embedding.dtype
         sin = angles.sin()
         return angles.cos().repeat(1, 1, 2).to(dtype), torch.cat([-sin, sin], dim=-1).to(dtype)

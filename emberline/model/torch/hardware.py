@@ -1,4 +1,4 @@
-"""The device, dtype and memory that this machine really offers."""
+"""Chooses the device, dtype and thread count, measures free memory, and copies lists to the device."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _CPU_POOL_BYTES = 2048 * MIB
 _LAMBDA_MB_PER_CPU = 1769
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # versions 2 and 1
-# In the words of torch on a GPU and of Triton, of cuBLAS, and of torch on a CPU.
+# How torch on a GPU and Triton, cuBLAS, and torch on a CPU word their out-of-memory errors.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
 
 
@@ -34,13 +34,13 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
     if device.type != "cuda":
-        return torch.float32  # most CPUs emulate 16-bit products, several times slower
+        return torch.float32  # most CPUs emulate 16-bit matmuls, which is several times slower
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
 def granted_cpus(cgroup: Path = _CGROUP) -> int:
-    """A container or a Lambda function sees more CPUs than it may keep busy."""
+    """The CPUs that this process may use. A container or a Lambda function sees more than its quota."""
     grants = [
         _cpu_quota(cgroup),
         int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 0)) / _LAMBDA_MB_PER_CPU,
@@ -50,17 +50,16 @@ def granted_cpus(cgroup: Path = _CGROUP) -> int:
 
 
 def set_threads() -> None:
-    """For torch and our kernels alike, unless the operator has chosen."""
+    """Sets the thread count of torch and of the C kernels, unless OMP_NUM_THREADS is set."""
     if "OMP_NUM_THREADS" not in os.environ:
-        on_lambda = (
-            "AWS_LAMBDA_FUNCTION_MEMORY_SIZE" in os.environ
-        )  # whose vCPUs may pass for half as many cores
+        # On Lambda, torch's default is ignored, because it may count two vCPUs as one core.
+        on_lambda = "AWS_LAMBDA_FUNCTION_MEMORY_SIZE" in os.environ
         torch.set_num_threads(granted_cpus() if on_lambda else min(granted_cpus(), torch.get_num_threads()))
 
 
 @contextmanager
 def naming_out_of_memory() -> Iterator[None]:
-    """For a runner's `run`: tells the engine that a smaller step may succeed."""
+    """Turns allocation failures into `OutOfMemory`, which tells the engine that a smaller step may fit."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -70,11 +69,11 @@ def naming_out_of_memory() -> Iterator[None]:
 
 
 def pool_bytes(device: torch.device, one_context: int, working: int) -> int:
-    """What the KV pool may take once the weights are loaded. A GPU keeps `working` bytes for its steps."""
+    """The bytes that the KV pool may take after the weights. A GPU reserves `working` bytes for steps."""
     if device.type == "cuda":
         free = free_bytes(device)
-        return max(free - working, free // 2)  # where both cannot be had, steps shrink
-    # Cached prefixes fill any pool in the end, and a CPU's memory has other users.
+        return max(free - working, free // 2)  # if both do not fit, the engine takes smaller steps
+    # Capped, because the prefix cache eventually fills any pool, and other programs need host memory too.
     return min(free_host_bytes() // 2, max(_CPU_POOL_BYTES, one_context))
 
 
@@ -112,5 +111,5 @@ def _cpu_quota(cgroup: Path) -> float:
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:
     tensor = torch.as_tensor(values, dtype=dtype)
-    # A copy from memory that is not pinned would wait for all the work queued on a GPU.
+    # Copying from unpinned memory would wait for all the work that is queued on the GPU.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

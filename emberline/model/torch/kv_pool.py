@@ -1,4 +1,8 @@
-"""The paged KV pool in plain torch, for any device. Attention copies out the keys that it needs."""
+"""The paged KV pool in plain torch, for any device.
+
+Attention sorts a step's chunks into groups of similar shape, copies each group's keys and values out of the
+pool, and makes one call per group.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +16,7 @@ from emberline.engine.sequence import Chunk
 from emberline.model.spec.kv_cache import KvShape
 from emberline.model.torch.step import Attend, AttentionConfig, Step
 
-_MOST_GATHERED = 4096  # keys that a group copies out of the pool: bounds memory, and stays in a CPU's cache
+_MOST_GATHERED = 4096  # keys copied out per group: this bounds memory, and fits in a CPU's cache
 _MOST_PADDING = 0.25
 
 
@@ -21,7 +25,7 @@ class PlainPool:
         self._block_tokens = limits.block_tokens
         size = (shape.layers, 2, limits.tokens, shape.heads, shape.head_size)
         self._pool = torch.empty(size, device=device, dtype=dtype)
-        if device.type == "cuda":  # cuDNN builds a plan for each new shape, and each step has one
+        if device.type == "cuda":  # cuDNN builds a plan per shape, and each step has a new shape
             torch.backends.cuda.enable_cudnn_sdp(False)
 
     def begin(self, step: Step) -> Attend:
@@ -63,7 +67,7 @@ def _attend(
 ) -> torch.Tensor:
     chunks, heads, width, size = query.shape
     kv_heads = key.shape[1]
-    # Heads that share a KV head become more rows of one head, so that keys are not repeated.
+    # Query heads that share a KV head are treated as extra rows of one head, so keys need no repeating.
     rows = query.reshape(chunks, kv_heads, -1, size)
     if width > 1:
         mask = mask.repeat(1, 1, heads // kv_heads, 1)
@@ -79,9 +83,9 @@ def _attend(
 class Group:
     """Chunks of one width that attend in a single call, each padded to the longest context."""
 
-    rows: torch.Tensor  # [chunks, width]: their places in the packed row
+    rows: torch.Tensor  # [chunks, width]: the indices of their rows in the step
     slots: torch.Tensor  # [chunks, context]: the pool slots of their keys
-    mask: torch.Tensor  # [chunks, width, context]: zero where a token may look, else minus infinity
+    mask: torch.Tensor  # [chunks, width, context]: 0 where a token may attend, else minus infinity
 
 
 class Layout:
@@ -94,7 +98,7 @@ class Layout:
         self.slots = self._tensor(step.slots(block_tokens))
 
     def groups(self, window: int | None) -> list[Group]:
-        """Built once a step for each sliding window, and shared by the layers that have it."""
+        """Built once per step for each sliding window size, and shared by the layers with that size."""
         if window not in self._groups:
             self._groups[window] = [
                 self._group(alike, window) for alike in _sort_into_groups(list(self._rows))
@@ -111,7 +115,7 @@ class Layout:
         distance = queries[:, :, None] - keys[:, None, :]
         hidden = (distance < 0) | (distance >= reach)
         mask = torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
-        # Padding repeats the last real key: a slot never written may hold NaN, which no mask hides.
+        # Padding repeats the last real key, because an unwritten slot may hold NaN, which no mask hides.
         return Group(rows, self._slots_of(chunks, keys.minimum(queries[:, -1:])), mask)
 
     def _slots_of(self, chunks: list[Chunk], positions: torch.Tensor) -> torch.Tensor:
@@ -126,7 +130,7 @@ class Layout:
 
 
 def _sort_into_groups(chunks: list[Chunk]) -> Iterator[list[Chunk]]:
-    """Each group starts with its longest context."""
+    """Yields groups of chunks with equal width and similar context length, the longest context first."""
     group: list[Chunk] = []
     for chunk in sorted(chunks, key=lambda chunk: (chunk.width, -chunk.end)):
         if group and not _fits(chunk, group):

@@ -1,4 +1,4 @@
-"""Fits a model and its KV pool to the memory that is there."""
+"""Checks that the weights fit in memory, and sizes the KV pool and the engine's limits from what is left."""
 
 from dataclasses import dataclass, replace
 
@@ -16,13 +16,13 @@ from emberline.settings import Settings
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 192, 4096  # a live call waits for up to two steps
 _CPU_SPARE_BYTES = 96 * MIB
 _GPU_RUNNING = 256
-_GPU_OVERHEAD = 768 * MIB  # kernels, cuBLAS, the graphs themselves, and what fragments waste
-_SAMPLER_COPIES = 12  # of its rows in float32, when it sorts them
+_GPU_OVERHEAD = 768 * MIB  # kernels, cuBLAS, the CUDA graphs, and fragmentation
+_SAMPLER_COPIES = 12  # float32 copies of its rows that the sampler holds while it sorts them
 
 
 @dataclass(frozen=True)
 class LayerSizes:
-    """The sizes that decide how much memory a step works in."""
+    """The dimensions that decide how much working memory a step needs."""
 
     hidden: int
     inner: int
@@ -36,7 +36,7 @@ class LayerSizes:
 
 
 def check_weights_fit(needed: int, settings: Settings, device: torch.device) -> None:
-    """Beforehand, because running out of host memory is a kill and not an error."""
+    """Checks before loading, because running out of host memory kills the process without an error."""
     if needed > (free := hardware.free_bytes(device)):
         raise SetupError(
             f"The model {settings.model!r} needs {needed // MIB} MB, and {device} has {free // MIB} MB free."
@@ -51,7 +51,7 @@ def size_kv_pool(
     device: torch.device,
     dtype: torch.dtype,
 ) -> tuple[Limits, int]:
-    """The engine's limits, and a context length with which any one sequence fits in the pool."""
+    """Returns the engine's limits, and a context length at which any one sequence fits in the pool."""
     wanted = settings.context_length or native_context
     if wanted > native_context:
         raise SetupError(f"A context length of {wanted} is more than the model's {native_context} tokens.")

@@ -1,4 +1,4 @@
-"""The runner that computes all sequences of a step in one row."""
+"""The runner for lean and hooked models: one forward pass computes all of a step's sequences, unpadded."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -11,7 +11,7 @@ from emberline.model.torch.sampling import sample, score
 from emberline.model.torch.step import Attend, Step
 
 Network = Callable[[Step], torch.Tensor]
-"""Computes a step on its KV pool, and gives the logits of the wanted rows."""
+"""Runs a step's forward pass on its KV pool, and returns the logits of `step.wanted_rows`."""
 
 
 class Decoder(Protocol):
@@ -42,11 +42,11 @@ class PackedRunner:
         return sample(next_logits, drawing)
 
     def forget(self, sequence: Sequence) -> None:
-        """A sequence has nothing here but its blocks, which the scheduler owns."""
+        """Nothing to free: a sequence's only state is its KV blocks, which the scheduler owns."""
 
 
 def score_prompt(sequence: Sequence, logits: torch.Tensor) -> None:
-    """`logits` are those of its first unscored positions."""
+    """Records the prompt's logprobs. `logits` are for the sequence's first unscored positions."""
     start = sequence.unscored.start + 1
     scores = score(logits, sequence.tokens[start : start + len(logits)], sequence.sampling.ranks)
     sequence.prompt_scores = [*(sequence.prompt_scores or []), *scores]

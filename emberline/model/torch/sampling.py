@@ -1,4 +1,8 @@
-"""From logits to tokens, each row by its own request's rules, with one wait for the device."""
+"""Samples tokens from logits, each row with its own request's parameters, syncing with the device once.
+
+Penalties, logit bias and the grammar mask apply first, then temperature and the filters. The randomness
+depends only on seed, choice and position, so neither batching nor preemption changes it.
+"""
 
 import hashlib
 import struct
@@ -12,12 +16,12 @@ from emberline.engine.sequence import Draw, Sampling, Sequence
 from emberline.model.torch.hardware import to_device
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow
-_CPU_ROWS_AT_ONCE = 8  # they stay in its cache
+_CPU_ROWS_AT_ONCE = 8  # few enough to stay in the CPU's cache
 GPU_ROWS_AT_ONCE = 128
 
-_BANNED = -1e9  # finite, so that a grammar which leaves no other token still wins
+_BANNED = -1e9  # finite, so that a banned token is still chosen if the grammar allows no other
 
-_FIRST_GUESS = 256  # tokens, which hold most nuclei
+_FIRST_GUESS = 256  # how many tokens top-p sorts first on a CPU, which is usually enough
 
 # MurmurHash3's finalizer, as 32-bit signed integers.
 _MULTIPLIERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
@@ -34,7 +38,7 @@ def sample(logits: torch.Tensor, sequences: list[Sequence]) -> list[Draw]:
 
 
 def score(logits: torch.Tensor, tokens: list[int], ranks: int) -> list[Draw]:
-    """What drawing these tokens from these rows would have reported."""
+    """Returns the logprobs of the given tokens, in the same form as if they had been sampled."""
     given = to_device(tokens, logits.device)
     return _read(
         [_report(logits[rows], given[rows], ranks) for rows in _slices(logits)], [ranks] * len(tokens)
@@ -55,13 +59,13 @@ def _choose(logits: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
         rows, samplings = to_device(list(drawn), scores.device), [each.sampling for each in drawn.values()]
         heat = to_device([[sampling.temperature] for sampling in samplings], scores.device, torch.float32)
         scores = drop_unlikely(scores[rows] / heat, samplings)
-        # The Gumbel trick: unlike a walk along the cumulative sum, it shrugs off rounding in the logits.
+        # The Gumbel-max trick is less sensitive to rounding in the logits than a search of the CDF is.
         tokens[rows] = _argmax(scores + gumbel_noise(scores, list(drawn.values())))
     return tokens
 
 
 def _argmax(scores: torch.Tensor) -> torch.Tensor:
-    # numpy's is vectorised, and many times faster.
+    # On a CPU, numpy's argmax is vectorised and many times faster than torch's.
     return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
@@ -83,7 +87,7 @@ def _read(reports: list[torch.Tensor], ranks: list[int]) -> list[Draw]:
 
 
 def penalize(logits: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
-    """`logits` itself is left as it is."""
+    """Applies the penalties, the logit bias and the grammar mask, without modifying `logits`."""
     return _mask(_offset(_discourage_repeats(logits, sequences), sequences), sequences)
 
 
@@ -121,7 +125,7 @@ def _offsets(sequence: Sequence) -> dict[int, float]:
 
 
 def _repeating_tokens(tokens: list[int], size: int) -> list[int]:
-    """Those that would complete an n-gram which is already there."""
+    """The tokens that would complete an n-gram that is already in `tokens`."""
     stem = tokens[len(tokens) - size + 1 :]
     return [
         tokens[at]
@@ -153,6 +157,7 @@ def _sparse(
 
 
 def drop_unlikely(scores: torch.Tensor, samplings: list[Sampling]) -> torch.Tensor:
+    """Applies top-k, top-p, min-p and typical-p in place, in the same order as transformers."""
     size = scores.shape[1]
     filters: list[tuple[Callable[[torch.Tensor, list[float]], torch.Tensor], list[float], float]] = [
         (_beyond_top_k, [each.top_k if 0 < each.top_k < size else 0 for each in samplings], 0),
@@ -175,7 +180,7 @@ def _beyond_top_k(scores: torch.Tensor, counts: list[float]) -> torch.Tensor:
 
 def _beyond_top_p(scores: torch.Tensor, masses: list[float]) -> torch.Tensor:
     probabilities, mass, size = scores.softmax(-1), _column(masses, scores), scores.shape[1]
-    # A CPU sorts only as much as it must. A GPU sorts all, sooner than stop to ask how much.
+    # A CPU sorts only as many tokens as needed. A GPU sorts all, since checking would force a sync.
     width = _FIRST_GUESS if scores.is_cpu else size
     while True:
         top = (probabilities.topk(width) if width < size else probabilities.sort(descending=True)).values
@@ -191,9 +196,8 @@ def _below_min_p(scores: torch.Tensor, shares: list[float]) -> torch.Tensor:
 
 def _atypical(scores: torch.Tensor, masses: list[float]) -> torch.Tensor:
     logprobs, probabilities = scores.log_softmax(-1), scores.softmax(-1)
-    entropy = (
-        -(logprobs * probabilities).nan_to_num().cumsum(-1)[:, -1:]
-    )  # sum()'s order varies with the shape
+    # cumsum() is used because sum() adds in an order that depends on the shape, and so on the other rows.
+    entropy = -(logprobs * probabilities).nan_to_num().cumsum(-1)[:, -1:]
     oddness = (logprobs + entropy).abs()
     ordered, order = oddness.sort(-1)
     sums = probabilities.gather(1, order).cumsum(-1)
@@ -209,7 +213,7 @@ def _column(values: list[float], like: torch.Tensor) -> torch.Tensor:
 
 
 def gumbel_noise(like: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
-    """A hash of each row's key and each token's id, where a generator would take a call for every row."""
+    """Noise from a hash of each row's key and each token's id. A generator would need one call per row."""
     keys = to_device(list(map(_key, sequences)), like.device, torch.int32)
     bits = (
         torch.arange(like.shape[1], dtype=torch.int32, device=like.device) * (keys[:, :1] | 1) + keys[:, 1:]
@@ -217,7 +221,7 @@ def gumbel_noise(like: torch.Tensor, sequences: list[Sequence]) -> torch.Tensor:
     for multiplier in _MULTIPLIERS:
         bits ^= (bits >> 16) & 0xFFFF
         bits *= multiplier
-    # The top 23 bits, and half a step, keep it strictly between 0 and 1.
+    # The top 23 bits plus half a step give a value strictly between 0 and 1.
     uniform = (bits >> 9).float().add_(2**22 + 0.5).mul_(2**-23)
     return uniform.log_().neg_().log_().neg_()
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, by their part in the decoder."""
+"""Loads a lean model's safetensors files: memory-mapped for the C kernels, or streamed to any device."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from safetensors import safe_open
 from emberline.model.spec.config import LeanConfig, NotLean
 from emberline.model.spec.tensors import EMBEDDING, HEAD, NORM, expected_shapes, weight_files
 
-_NEIGHBOURS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # each set has one input
+_NEIGHBOURS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # each set shares its input
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PIECE_BYTES = 8 * 2**20
@@ -50,7 +50,7 @@ class Weights:
 
 
 class Checkpoint:
-    """Declines unless the files hold exactly the tensors that the config implies."""
+    """A model's weight files. Raises `NotLean` unless they hold exactly the tensors the config implies."""
 
     def __init__(self, folder: Path, config: LeanConfig) -> None:
         self._config = config
@@ -65,21 +65,21 @@ class Checkpoint:
             raise NotLean("it is quantised")
 
     def bytes_in(self, dtype: torch.dtype | None) -> int:
-        """None: as they are stored."""
+        """The size of the weights in `dtype`, or as they are stored if it is None."""
         return sum(
             math.prod(each.get_shape()) * (dtype or STORED_DTYPES[each.get_dtype()]).itemsize
             for each in self._slices.values()
         )
 
     def mapped(self) -> Weights:
-        """The matrices stay in the files' own pages. Only the vectors are widened."""
+        """The matrices stay memory-mapped. Only the vectors are converted to float32."""
         stored = {name: file.get_tensor(name) for name, file in self._files.items()}
         return self._assemble(
             {name: each if each.dim() > 1 else each.float() for name, each in stored.items()}
         )
 
     def copied(self, device: torch.device, dtype: torch.dtype) -> Weights:
-        """Streamed, so that the host never holds the model. Layers that `joined` takes lie side by side."""
+        """Streamed, so the host never holds the whole model. Q/K/V and gate/up are adjacent for `joined`."""
         tensors: dict[str, torch.Tensor] = {}
         for names in {_neighbours(name): None for name in self._slices}:
             shapes = [self._slices[name].get_shape() for name in names]
@@ -97,7 +97,7 @@ class Checkpoint:
 
 
 def joined(*neighbours: Linear) -> Linear:
-    """Query, key and value, or gate and up, of copied weights, as one product. Nothing is copied."""
+    """Views Q, K and V, or gate and up, as one matrix. The weights must come from `Checkpoint.copied`."""
     (weight, bias), rows = neighbours[0], sum(len(each.weight) for each in neighbours)
     return Linear(
         weight.as_strided((rows, weight.shape[1]), weight.stride()),
@@ -142,7 +142,7 @@ class _Piece(NamedTuple):
 
 
 def read_into(tensors: dict[str, torch.Tensor], paths: list[Path]) -> None:
-    """Large reads into pinned memory, where a mapped file would fault its way in page by page."""
+    """Fills the tensors with large reads into pinned memory. A mapped file would fault page by page."""
     own = threading.local()
 
     def read(piece: _Piece) -> None:

@@ -1,4 +1,7 @@
-"""Loads weights strictly. transformers makes up what is missing, and drops what it does not know."""
+"""Loads weights and tokenizers through transformers, holding it to what the model's files say.
+
+By itself, transformers initialises missing tensors at random and drops unknown ones. Here both are errors.
+"""
 
 import json
 import logging
@@ -14,25 +17,25 @@ from transformers.utils.hub import cached_file
 
 from emberline.model.spec.checks import unknown_quantisation
 
-# Stored tensors without which a model says the same.
+# Stored tensors that can be ignored without changing the model's output.
 _HARMLESS = re.compile(
     r"""(^|\.)(
-        (inv_freq|cos_cached|sin_cached|position_ids|_float_tensor|_extra_state)$  # computed at the start
+        (inv_freq|cos_cached|sin_cached|position_ids|_float_tensor|_extra_state)$  # computed at load time
         | (attn|attention)\.(bias|masked_bias|causal_mask)$  # masks
-        | (input|k|v|kv)_scale$  # for quantising activations and the cache, which we do not
+        | (input|k|v|kv)_scale$  # for quantised activations and KV cache, which we do not use
         | (pooler|v_head|value_head|multiple_choice_head)\.  # for training
         | (mtp|medusa)\w*\.  # for drafting tokens
-        | (visual|vision_\w+|audio_\w+|multi_modal_projector|mm_projector)\.  # senses that go unused
+        | (visual|vision_\w+|audio_\w+|multi_modal_projector|mm_projector)\.  # unused modalities
     )""",
     re.VERBOSE,
 )
 
-# Its table of many lines says what is said here in one, and warns of what is harmless.
+# Hides transformers' long load report: `check_tensors` says the same in one line, without harmless tensors.
 logging.getLogger("transformers.modeling_utils").addFilter(lambda line: "LOAD REPORT" not in str(line.msg))
 
 
 def quantisation(config: Any) -> str | None:
-    """The method's name. One that transformers does not know is refused, since it would skip the scales."""
+    """The quantisation method. One that transformers does not know is refused: it would skip the scales."""
     configs = (config, config.get_text_config(decoder=True))
     stated = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
     if not stated:
@@ -45,7 +48,7 @@ def quantisation(config: Any) -> str | None:
 
 
 def read_model(kind: Any, source: str | Path, config: Any, *, headless: bool = False, **options: Any) -> Any:
-    """A `headless` model is read for its hidden states, so that whatever follows them may be there or not."""
+    """A `headless` model is used only for its hidden states, so its head may be present or missing."""
     method = quantisation(config)
     try:
         model, report = kind.from_pretrained(
@@ -69,7 +72,7 @@ def read_model(kind: Any, source: str | Path, config: Any, *, headless: bool = F
 def check_tensors(
     user: str, missing: Collection[str], unused: Collection[str], misshaped: Collection[tuple[str, Any, Any]]
 ) -> None:
-    """Each of `misshaped` is a name, the stored shape and the wanted one."""
+    """Raises if any tensor is listed. An item of `misshaped` is (name, stored shape, expected shape)."""
     shapes = [f"{name} is {list(stored)} and not {list(wanted)}" for name, stored, wanted in misshaped]
     faults = [
         f"{kind}: {min(names)}{f', and {len(names) - 1} more' * (len(names) > 1)}"
@@ -84,7 +87,7 @@ def check_tensors(
 
 def _is_spare(name: str, config: Any, method: str | None) -> bool:
     text = config.get_text_config(decoder=True)
-    # Some families store the layers that draft tokens as if they followed the last one.
+    # Some families store their speculative decoding layers as if they followed the last layer.
     drafting = getattr(text, "num_nextn_predict_layers", None) or 0
     return bool(
         _HARMLESS.search(name)
@@ -99,9 +102,10 @@ def read_json(source: str | Path, name: str) -> Any:
 
 
 def follow_tokenizer_json(tokenizer: Any, source: str | Path) -> None:
-    """transformers' classes keep only its vocabulary, and split text as the first of their family did.
+    """Makes the tokenizer split text as tokenizer.json says.
 
-    The class stays, since it may be all that names the special tokens. A model's own code is left alone.
+    transformers' classes take only the vocabulary from that file, and split text like their family's first
+    model. The class is kept, since it may be all that names the special tokens. Remote code is left alone.
     """
     is_stock = type(tokenizer).__module__.startswith("transformers.")
     if is_stock and isinstance(tokenizer, TokenizersBackend) and (path := _find(source, "tokenizer.json")):

@@ -1,4 +1,4 @@
-"""Embedding models, as sentence-transformers saves them: an encoder, a pooling, and what follows."""
+"""Loads and runs sentence-transformers models: an encoder, pooling, and any Dense or Normalize modules."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from emberline.settings import Settings
 Stage = Callable[[torch.Tensor], torch.Tensor]
 
 _STEP_TOKENS = 4096
-# Each takes one input's states, `[tokens, size]`. Several are joined in this order.
+# Each pools one input's hidden states, `[tokens, size]`. Several results are concatenated in this order.
 _POOLINGS: dict[tuple[str, str], Stage] = {
     ("cls", "cls_token"): lambda states: states[0],
     ("max", "max_tokens"): lambda states: states.amax(0),
@@ -35,7 +35,7 @@ _ACTIVATIONS: dict[str, Stage] = {"Identity": lambda vector: vector, "Tanh": tor
 
 
 class EmbeddingRunner:
-    """An input is computed whole when its last chunk is scheduled, since encoders look both ways."""
+    """Computes a whole input when its last chunk is scheduled, since an encoder is bidirectional."""
 
     shares_prefixes = False
 
@@ -55,7 +55,7 @@ class EmbeddingRunner:
         return [Draw(0, 0.0 if math.isfinite(sum(each.embedding)) else math.nan) for each in sequences]
 
     def forget(self, sequence: Sequence) -> None:
-        """Nothing is kept."""
+        """This runner keeps no state for a sequence."""
 
     @torch.inference_mode()
     def embed(self, inputs: list[list[int]]) -> list[list[float]]:
@@ -72,7 +72,7 @@ class EmbeddingRunner:
 
 
 def read_modules(source: str | Path) -> list[tuple[str, str]]:
-    """Each module's kind and folder. Empty for a model that is no embedding model."""
+    """Returns the kind and folder of each module in modules.json. Empty if it is not an embedding model."""
     modules = read_json(source, "modules.json") or []
     return [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
 

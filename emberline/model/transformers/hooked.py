@@ -1,4 +1,4 @@
-"""transformers' own modules on our pool, through their attention hook."""
+"""The hooked path: runs transformers' own modules on our paged KV pool, through their attention hook."""
 
 from typing import Any
 
@@ -9,16 +9,16 @@ from emberline.model.cpu.runner import NativePool, use_native_products
 from emberline.model.torch.hardware import to_device
 from emberline.model.torch.step import Attend, AttentionConfig, Pool, Step
 
-# Types in which tokens meet only inside the attention hook, under no rule but causality and a window.
+# Model types whose tokens interact only in the attention hook, masked only by causality and a sliding window.
 # Anything else (recurrent or convolution layers, rules kept in the mask, sinks) would give wrong
 # answers, or leak one request into another, with no error. Each entry is tested against transformers.
 PACKED_TYPES = frozenset({
     "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "ministral3", "mistral",
     "mixtral", "olmo2", "phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
 })  # fmt: skip
-# Image-text models that hand text to their language model untouched.
+# Image-text models that pass text to their language model unchanged.
 PACKED_WRAPPERS = frozenset({"gemma3", "idefics3", "mistral3"})
-# "dynamic" and "longrope" are missing because they depend on the longest position in the row.
+# "dynamic" and "longrope" are left out because they depend on the highest position in the whole step.
 _PACKED_ROPE_TYPES = frozenset({"default", "linear", "llama3", "yarn"})
 
 _ATTENTION = "emberline_paged"
@@ -42,7 +42,7 @@ class HookedNetwork:
         self._model = model
         self._config = model.config.get_text_config(decoder=True)
         self._pool = pool
-        # GPT-2 reads the tokens back to look for padding, which no CUDA graph can do. Our row has none.
+        # GPT-2 reads tokens back to look for padding, which a CUDA graph cannot do. A step has no padding.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         if isinstance(pool, NativePool):
             use_native_products(model.get_decoder(), model.get_output_embeddings())
@@ -55,7 +55,7 @@ class HookedNetwork:
     def forward(
         self, tokens: torch.Tensor, positions: torch.Tensor, wanted_rows: torch.Tensor, attend: Attend
     ) -> torch.Tensor:
-        # Only for this call, since requests with images run the same modules in the stock way.
+        # The hook is set only for this call, since the stock runner uses the same modules for images.
         stock, self._config._attn_implementation = self._config._attn_implementation, _ATTENTION
         try:
             output = self._model(

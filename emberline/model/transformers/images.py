@@ -1,4 +1,4 @@
-"""Data URLs to pictures, in bounded memory."""
+"""Decodes a request's images from data URLs, with limits on their number, size and memory use."""
 
 import base64
 import io
@@ -20,7 +20,7 @@ _STRIP_PIXELS = 2**19
 
 
 def read_images(urls: list[str]) -> list[Image.Image]:
-    """Only one is open at a time, since even a header can unpack to many megabytes."""
+    """Opens one image at a time, since even a header can decompress to many megabytes."""
     if len(urls) > MAX_IMAGES:
         raise invalid("messages", f"a request holds at most {MAX_IMAGES} images")
     try:
@@ -35,7 +35,7 @@ def read_images(urls: list[str]) -> list[Image.Image]:
 
 def _open(url: str) -> Image.Image:
     data = url.partition(";base64,")[2]
-    if len(data) * 3 // 4 > MAX_IMAGE_BYTES + 2:  # padding counts for up to two
+    if len(data) * 3 // 4 > MAX_IMAGE_BYTES + 2:  # base64 padding adds up to two bytes
         raise invalid("messages", f"an image is larger than {MAX_IMAGE_BYTES:,} bytes")
     return Image.open(io.BytesIO(base64.b64decode(data)), formats=_FORMATS)
 
@@ -52,7 +52,7 @@ def _checked_pixels(image: Image.Image) -> int:
 
 
 def _decode(url: str, most_pixels: int) -> Image.Image:
-    """Converts and shrinks a strip at a time, so that the whole is never copied."""
+    """Converts and shrinks one strip at a time, so that the full-size image is never copied."""
     image = _open(url)
     factor = _shrinking(image, most_pixels)
     image.draft(None, (image.width // factor, image.height // factor))  # a JPEG shrinks as it is decoded

@@ -1,4 +1,4 @@
-"""Any model that transformers loads, run through transformers' own modules."""
+"""Loads a model through transformers and chooses its runner: embedding, hooked or stock."""
 
 from functools import partial
 from pathlib import Path
@@ -71,7 +71,7 @@ def _read_weights(
         with torch.device("meta"):
             outline = kind.from_config(config, **options)
         memory_budget.check_weights_fit(outline.num_parameters() * dtype.itemsize, settings, device)
-    # With a map, each tensor goes from the disk straight to its device.
+    # With a device map, each tensor goes from the disk straight to its device.
     device_map = settings.device_map or (None if device.type == "cpu" else device)
     return checkpoint.read_model(kind, source, config, device_map=device_map, **options)
 

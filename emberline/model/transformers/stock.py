@@ -1,4 +1,4 @@
-"""The runner for every other model: each sequence alone, with the model's own cache."""
+"""The stock runner, for models that cannot be hooked: one sequence at a time, with the model's own cache."""
 
 import copy
 import inspect
@@ -25,7 +25,7 @@ class _ComputedPrompt:
 
 
 class StockRunner:
-    """Feeds a model exactly as `generate()` does, the prompt whole and then a token at a time.
+    """Calls the model exactly as `generate()` does: one prefill of the whole prompt, then a token at a time.
 
     That is the only pattern that every architecture supports, so a prompt is computed when its last
     chunk is scheduled. The block pool still accounts for the memory.
@@ -90,14 +90,14 @@ class StockRunner:
         output = self._model(**inputs, return_dict=True)
         state.update(self._model._update_model_kwargs_for_generation(output, state))
         state["cache"] = output.get("cache")
-        if state["cache"] is not None:  # it holds what the model saw, and the pixels are large
+        if state["cache"] is not None:  # the cache now covers the images, so free their large pixel tensors
             for name in [name for name in state if name.startswith("pixel_")]:
                 del state[name]
         logits: torch.Tensor = output.logits[:, -1]
         return logits
 
     def _score(self, sequence: Sequence) -> None:
-        """A pass over the prompt for each slice of it: slower than one pass, but the logits stay small."""
+        """Computes prompt logprobs with one pass per slice. That is slower, but keeps the logits small."""
         can_slice = "logits_to_keep" in self._accepted
         while unscored := sequence.unscored[: _SCORED_AT_ONCE if can_slice else None]:
             rows = {"logits_to_keep": torch.tensor(unscored)} if can_slice else {}

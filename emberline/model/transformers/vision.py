@@ -1,4 +1,4 @@
-"""Image-text models: their processor, and a runner for each kind of request."""
+"""Image-text models: turns images into model inputs, and routes text and image requests to their runners."""
 
 import json
 from collections import UserDict
@@ -20,7 +20,7 @@ from emberline.model.transformers.images import read_images
 from emberline.protocol.base import invalid, unsupported
 from emberline.settings import Settings
 
-# Of what a processor makes of images, which may be 90 MB for the smallest.
+# Limits on the tensors that a processor makes from images. Even a tiny image may become 90 MB.
 MAX_INPUT_BYTES = 768 * 2**20  # in one request
 MAX_HELD_BYTES = 256 * 2**20  # in all requests that wait or run
 
@@ -28,7 +28,7 @@ _LOW_DETAIL = (512, 512)
 
 
 class _Remade(Mapping[str, Any]):
-    """Inputs for which there was no room. They are made again when the model is ready for them."""
+    """Image inputs that did not fit in `MAX_HELD_BYTES`. They are recomputed when the model needs them."""
 
     def __init__(self, names: list[str], make: Callable[[], dict[str, Any]]) -> None:
         self._names, self._make = names, make
@@ -47,12 +47,12 @@ class _Remade(Mapping[str, Any]):
 
 
 class ImageReader:
-    """The processor is loaded by the first image, since text needs only the tokenizer."""
+    """Turns a chat with images into tokens and tensors. The processor is not loaded until the first image."""
 
     def __init__(self, source: str | Path, tokenizer: Any, settings: Settings) -> None:
         self._source = source
         self._trust = settings.trust_remote_code
-        # One request's images at a time, and on one thread, since malloc keeps freed memory for each.
+        # One request at a time, always on the same thread, since malloc keeps freed memory per thread.
         self._thread = ThreadPoolExecutor(1, "images")
         self._held: WeakValueDictionary[int, Mapping[str, Any]] = WeakValueDictionary()
         self._markers = [_json(token)[1:-1] for token in tokenizer.get_added_vocab() if not token.isspace()]
@@ -84,7 +84,7 @@ class ImageReader:
         return inputs.pop("input_ids")[0].tolist(), dict(inputs)
 
     def _check_size(self, parts: list[dict[str, Any]]) -> None:
-        """Tries each image alone, since a processor does not tell beforehand how much it will make."""
+        """Processes each image alone, since a processor cannot predict the size of its output."""
         alone = (self._processor.image_processor([part["image"]], return_tensors="pt") for part in parts)
         if any(size > MAX_INPUT_BYTES for size in accumulate(map(_bytes_in, alone))):
             why = f"this model makes more than {MAX_INPUT_BYTES >> 20} MiB of these images, so send fewer"
@@ -95,7 +95,7 @@ class ImageReader:
         return next((marker for marker in self._markers if marker in given), None)
 
     def _process(self, arguments: dict[str, Any], marker: str | None) -> Any:
-        """Some processors, such as SmolVLM's, fail when asked to sanitize, so they are asked only at need."""
+        """Sanitizes only if the text has a special token, since some processors (SmolVLM's) fail at it."""
         options = {"sanitize_control_tokens": bool(marker), "return_dict": True, "return_tensors": "pt"}
         try:
             return self._processor.apply_chat_template(**arguments | options)
@@ -139,7 +139,7 @@ def _shown(image: Image.Image, detail: str | None) -> dict[str, Any]:
 
 
 class SplitRunner:
-    shares_prefixes = True  # of text: the scheduler shares nothing of a sequence with images
+    shares_prefixes = True  # for text only: the scheduler never shares the blocks of a sequence with images
 
     def __init__(self, text: Runner, images: Runner) -> None:
         self.text, self._images = text, images

@@ -1,4 +1,4 @@
-"""The GPU path: Triton kernels and CUDA graphs, each used only if it agrees with plain torch."""
+"""Sets up Triton kernels and CUDA graphs. Each is used only if it matches plain torch on a trial input."""
 
 import gc
 import importlib.util
@@ -22,9 +22,9 @@ from emberline.model.torch.runner import Decoder, Network
 from emberline.model.torch.step import Pool, Step
 from emberline.settings import Settings
 
-_LENGTHS = (70, 21, 4)  # three, so that a graph pads; the first spans several tiles and blocks
-_TOKEN_IDS = 97  # any vocabulary has these
-# The logits' error, as a share of their spread. Rounding makes a few hundredths in bfloat16.
+_LENGTHS = (70, 21, 4)  # three, so that a CUDA graph needs padding; the first spans several tiles and blocks
+_TOKEN_IDS = 97  # the trial uses ids below this, which every vocabulary has
+# The allowed error of the logits, relative to their spread. Rounding alone gives a few percent in bfloat16.
 _TOLERANCES = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Disagreement(Exception):
 
 
 class Trial:
-    """A step of prompts, then a step of decoding. Together they compile every kernel."""
+    """The trial input: one prefill step and one decode step. Together they compile every kernel."""
 
     def __init__(self, limits: Limits, context_length: int, dtype: torch.dtype) -> None:
         self._tolerance = _TOLERANCES[dtype]
@@ -62,7 +62,7 @@ class Trial:
 
     @torch.inference_mode()
     def _logits(self, network: Network) -> list[torch.Tensor]:
-        """Less each row's mean, which no draw depends on, and which some models make very large."""
+        """Subtracts each row's mean, which does not affect sampling and is very large in some models."""
         by_step = [network(Step(chunks)).cpu().float() for chunks in self._steps]
         return [logits - logits.mean(-1, keepdim=True) for logits in by_step]
 
@@ -75,7 +75,7 @@ def _chunk(tokens: list[int], blocks: list[int], start: int) -> Chunk:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a network runs, and how much it must hold."""
+    """The device and dtype that a network runs on, and the size of its KV pool."""
 
     shape: KvShape
     limits: Limits
@@ -85,7 +85,7 @@ class Placement:
 
 
 def serves(settings: Settings, device: torch.device) -> bool:
-    """On a CPU too, under Triton's interpreter."""
+    """Whether the Triton kernels can be used: on a GPU, or on a CPU under Triton's interpreter."""
     if not settings.tuned or (device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1"):
         return False
     if missing := _what_is_missing(device):
@@ -94,7 +94,7 @@ def serves(settings: Settings, device: torch.device) -> bool:
 
 
 def checked_network(tuned: Build, plain: Build, placement: Placement) -> Network:
-    """The fastest network that gives the plain one's logits on a short input."""
+    """Returns the fastest network whose logits match those of plain torch on the trial input."""
     _keep_caches_in_tmp()
     if placement.device.type == "cuda":
         torch.cuda.set_device(placement.device)  # Triton and the graphs use this thread's current device
@@ -115,7 +115,7 @@ def checked_network(tuned: Build, plain: Build, placement: Placement) -> Network
         log.warning(
             "Using plain torch, which is much slower: the GPU kernels failed their check. %s", repr(error)
         )
-    gc.collect()  # there is room for only one pool
+    gc.collect()  # frees the Triton pool, since two pools do not fit
     return plain(PlainPool(placement.shape, placement.limits, placement.device, placement.dtype))
 
 
@@ -147,7 +147,7 @@ def _what_is_missing(device: torch.device) -> str | None:
 
 
 def _keep_caches_in_tmp() -> None:
-    """Triton's default is the home folder, which may be read-only. The cache is code, so it is private."""
+    """Triton caches in the home folder, which may be read-only. The cache holds code, so keep it private."""
     if "TRITON_CACHE_DIR" not in os.environ:
         folder = Path(tempfile.gettempdir(), f"emberline-triton-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The lean decoder in few launches: four products a layer, and one kernel between each two."""
+"""The lean decoder with few kernel launches: four matmuls per layer, with fused kernels between them."""
 
 import torch
 from torch.nn.functional import embedding, linear
@@ -10,7 +10,7 @@ from emberline.model.torch.gpu import kernels as kernels
 from emberline.model.torch.step import Attend, Pool
 from emberline.model.torch.weights import Layer, Weights, joined
 
-_NUMBERS = 1024  # that one program takes
+_NUMBERS = 1024  # elements per Triton program
 
 
 class FusedDecoder(LeanDecoder):

@@ -1,4 +1,4 @@
-"""Decoding steps as CUDA graphs: one launch in place of hundreds."""
+"""Runs decode steps as CUDA graphs, which replace hundreds of kernel launches with one."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 Work = Callable[[], torch.Tensor]
 Record = Callable[[Work], Work]
-"""Gives work that repeats the same launches on the same memory. Its result lasts until the next replay."""
+"""Records work as a graph and returns its replay function. A result is valid until the next replay."""
 
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
 
@@ -29,7 +29,7 @@ def graph_sizes(max_running: int) -> list[int]:
 
 
 class GraphedNetwork:
-    """Pads a step of one token a sequence to the next size that has a graph. Any other runs eagerly."""
+    """Pads a decode step to the next batch size that has a graph. Any other step runs eagerly."""
 
     def __init__(
         self, eager: Decoder, pool: "TritonPool", record: Record, limits: Limits, context_length: int
@@ -41,7 +41,7 @@ class GraphedNetwork:
         # All graphs read these two, so they must live as long as the graphs do.
         self._plan = torch.zeros(room, dtype=torch.long, device=pool.device)
         self._every_row = torch.arange(self._sizes[-1], device=pool.device)
-        # The largest first, so that the others fit in the memory that it has used.
+        # Record the largest graph first, so that the others can reuse its memory.
         self._replays = {size: self._record(record, size) for size in reversed(self._sizes)}
 
     def __call__(self, step: Step) -> torch.Tensor:
@@ -77,7 +77,7 @@ def _capture(stream: torch.cuda.Stream, memory: "torch.cuda._POOL_HANDLE", work:
     torch.cuda.synchronize()
     try:
         with torch.cuda.stream(stream):
-            # A capture that fails can leave CUDA unusable, so work that waits for the device is found first.
+            # A failed capture can leave CUDA unusable, so a dry run first checks that nothing forces a sync.
             with _refusing_to_wait():
                 work()
             with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
@@ -95,7 +95,7 @@ def _capture(stream: torch.cuda.Stream, memory: "torch.cuda._POOL_HANDLE", work:
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

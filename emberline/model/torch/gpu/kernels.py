@@ -1,7 +1,7 @@
 """The Triton kernels: paged attention, and the fused steps of the lean decoder.
 
 The pool's keys and values are each `[slots, KV heads, head size]`. No kernel is specialised on an argument
-that varies from step to step, so each compiles once.
+that varies from step to step, so each compiles once. The decoder's kernels compute in float32.
 """
 
 import triton
@@ -31,14 +31,14 @@ def store(
 
 @triton.jit
 def _first_tile(chunks, chunk, TOKENS: tl.constexpr):
-    """Numbers the tiles with no sum over the chunks before. A chunk gets enough, and at most one too many."""
+    """The index of a chunk's first tile, without a prefix sum. A chunk gets at most one spare tile."""
     return (tl.load(chunks + 4 * chunk).to(tl.int32) - chunk) // TOKENS + chunk
 
 
 @triton.jit
 def _chunk_of(chunks, count, tile, TOKENS: tl.constexpr):
     low, high = tl.zeros_like(tile), tl.minimum(count - 1, tile)
-    while _first_tile(chunks, high, TOKENS) > tile:  # never, when all decode
+    while _first_tile(chunks, high, TOKENS) > tile:  # binary search, skipped in a pure decode step
         middle = (low + high) // 2
         is_beyond = _first_tile(chunks, middle + 1, TOKENS) > tile
         low, high = tl.where(is_beyond, low, middle + 1), tl.where(is_beyond, middle, high)
@@ -51,7 +51,7 @@ def attend(
     SOFTCAP: tl.constexpr, GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes a few tokens of one chunk, all heads that share a KV head, and a split of the keys."""
+    """Each program handles a few tokens of one chunk, the query heads of one KV head, and a key split."""
     TOKENS: tl.constexpr = QUERIES // GROUP
     tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     chunk = _chunk_of(chunks, chunk_count, tile, TOKENS)
@@ -73,7 +73,7 @@ def attend(
     first_key += split * share
     end_key = tl.minimum(first_key + share, end)
 
-    # The softmax is kept as a running peak, total and mix. A finite peak bears a query that sees no key.
+    # Online softmax. The peak starts finite, so that a query that sees no key does not produce NaN.
     peak = tl.full([QUERIES], -1e30, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     mix = tl.zeros([QUERIES, PADDED_SIZE], tl.float32)
@@ -99,7 +99,7 @@ def attend(
     mix, index = mix / total[:, None], row * (KV_HEADS * GROUP) + head
     if splits == 1:
         tl.store(output + index[:, None] * SIZE + column, mix.to(output.dtype.element_ty), real)
-    else:  # a part is its mix, and then the log of its weight
+    else:  # each split stores its output and then the log of its weight, for `merge`
         part = parts + (index * splits + split) * (SIZE + 1)
         tl.store(part[:, None] + column, mix, real)
         tl.store(part + SIZE, peak + tl.log(total), position < end)
@@ -107,7 +107,7 @@ def attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge(parts, output, splits, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, MOST_SPLITS: tl.constexpr):
-    """One head of one row, from its splits."""
+    """Combines the splits that `attend` computed. Each program handles one head of one row."""
     index, split, column = tl.program_id(0), tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED_SIZE)
     part = parts + (index * splits + split) * (SIZE + 1)
     logs = tl.load(part + SIZE, split < splits, float("-inf"))
@@ -131,7 +131,7 @@ def add_and_norm(
     PADDED_WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Adds `change` to `hidden` in place, and gives the sum's RMS norm."""
+    """Adds `change` to `hidden` in place, and writes the RMS-normalised sum to `output`."""
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_WIDTH)[None, :]
     at, real = row * WIDTH + column, (row < rows) & (column < WIDTH)
     summed = tl.load(hidden + at, real, 0.0).to(tl.float32) + tl.load(change + at, real, 0.0).to(tl.float32)
@@ -147,7 +147,7 @@ def rotate(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ):  # fmt: skip
-    """From rows of queries, keys and values, gives the first two after their norms, if any, and RoPE."""
+    """Applies the norms, if any, and RoPE to the queries and keys of the fused QKV projection."""
     index = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     column = tl.arange(0, PADDED_SIZE)[None, :]
     row, head, partner = index // (HEADS + KV_HEADS), index % (HEADS + KV_HEADS), (column + SIZE // 2) % SIZE

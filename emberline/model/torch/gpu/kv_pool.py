@@ -1,4 +1,4 @@
-"""The pool that Triton's kernels read in place."""
+"""The paged KV pool that the Triton kernels read in place, and the tile sizes that they launch with."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from emberline.model.torch.gpu.plan import Plan, pack
 from emberline.model.torch.hardware import to_device
 from emberline.model.torch.step import Attend, AttentionConfig, Step
 
-_SMALLEST_TILE = 16  # that a matrix unit takes
+_SMALLEST_TILE = 16  # the smallest that tensor cores accept
 _MOST_SPLITS = 32
 _STORED_AT_ONCE = 1024
 
@@ -26,19 +26,19 @@ class Card:
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":
-            return cls((8, 6), 1)  # what the interpreter plays
+            return cls((8, 6), 1)  # the GPU that is assumed under Triton's interpreter
         properties = torch.cuda.get_device_properties(device)
         return cls((properties.major, properties.minor), properties.multi_processor_count)
 
     def tile(self, head_bytes: int, *, decoding: bool) -> tuple[int, int]:
-        """How many queries meet how many keys at a time. Shared memory and registers set the bounds."""
-        if self.capability < (8, 0):  # where Triton uses no matrix unit
+        """The number of queries and of keys in a tile. Shared memory and registers limit both."""
+        if self.capability < (8, 0):  # Triton uses no tensor cores on these GPUs
             return _SMALLEST_TILE, _SMALLEST_TILE
         keys = max(_SMALLEST_TILE, min(64, 16384 // head_bytes))
         return _SMALLEST_TILE if decoding else keys, keys
 
     def splits(self, programs: int) -> int:
-        """Few programs would leave the card idle, so each takes only a part of its context."""
+        """How many parts to split each context into, so that a small batch does not leave the GPU idle."""
         return max(1, min(_MOST_SPLITS, 4 * self.processors // programs))
 
 
@@ -54,7 +54,7 @@ class TritonPool:
         return partial(self._attend, Plan.over(packed, len(step.tokens), len(step.chunks)))
 
     def decoding(self, plan: Plan) -> Attend:
-        """For a plan whose numbers will change. Only its sizes reach the launches."""
+        """Attention for a CUDA graph. Launches depend only on the plan's sizes, so its values may change."""
         return partial(self._attend, plan)
 
     def _attend(
@@ -108,5 +108,5 @@ class TritonPool:
 
 
 def _dense_rows(heads: torch.Tensor) -> torch.Tensor:
-    """The kernels take any gap between rows, and none within one."""
+    """The kernels accept any stride between rows, but each row must be contiguous."""
     return heads if heads.stride()[1:] == (heads.shape[2], 1) else heads.contiguous()

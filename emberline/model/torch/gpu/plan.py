@@ -1,4 +1,4 @@
-"""All that the device must know of a step, as one array, so that it travels in one copy."""
+"""Packs a step's tokens, positions and block tables into one array, so that one copy takes it to the GPU."""
 
 from itertools import accumulate, chain
 from typing import NamedTuple, Self
@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 
 from emberline.model.torch.step import Step
 
-_ALIGNMENT = 2  # numbers, or 16 bytes: Triton compiles anew for a pointer that is less aligned
+_ALIGNMENT = 2  # elements, or 16 bytes: Triton recompiles for a pointer that is less aligned
 
 
 class Plan(NamedTuple):
     tokens: torch.Tensor
     positions: torch.Tensor
     slots: torch.Tensor  # where in the pool each row's key and value go
-    chunks: torch.Tensor  # [chunks, 4]: first row, start and end of its positions, where its table begins
-    tables: torch.Tensor  # the chunks' blocks, end to end
+    chunks: torch.Tensor  # [chunks, 4]: first row, start position, end position, offset into `tables`
+    tables: torch.Tensor  # the chunks' block tables, concatenated
 
     @classmethod
     def over(cls, packed: torch.Tensor, rows: int, chunks: int) -> Self:
-        """Views of what `pack` made."""
+        """Splits the array that `pack` made into views, without copying."""
         stride = _aligned(rows)
         by_row, by_chunk, tables = packed.tensor_split([3 * stride, 3 * stride + 4 * chunks])
         tokens, positions, slots = by_row.view(3, stride)[:, :rows]
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
 
 def pack(step: Step | None, block_tokens: int, padding: int = 0, scratch_block: int = 0) -> NDArray[np.int64]:
-    """Each row of padding is a sequence of one token, in the scratch block."""
+    """Each padding row is a one-token sequence that writes to the scratch block."""
     chunks = step.chunks if step else []
     rows = len(step.tokens) if step else 0
     by_row = np.zeros((3, _aligned(rows + padding)), np.int64)
@@ -46,7 +46,7 @@ def pack(step: Step | None, block_tokens: int, padding: int = 0, scratch_block: 
 
 
 def most_numbers(chunks: int, blocks_each: int) -> int:
-    """In the plan of a decoding step."""
+    """The most elements that the plan of a decode step can have."""
     return 3 * _aligned(chunks) + (4 + blocks_each) * chunks + 1
 
 
