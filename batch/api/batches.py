@@ -1,4 +1,4 @@
-"""The Batch API."""
+"""The Batch API's logic: create, retry, get, list and cancel batches, and read their results."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +38,7 @@ def check_endpoint(endpoint: str, param: str) -> None:
 
 
 class Batches:
-    """`key` is the caller's idempotency key, and `retries` the SDK's count of its own retries."""
+    """In `create` and `retry`, `key` is the caller's idempotency key and `retries` the SDK's retry count."""
 
     def __init__(self, storage: Storage, *, expiring: bool = True) -> None:
         self._storage = storage
@@ -61,7 +61,7 @@ class Batches:
         return self._start(order, key, retries, arrived)
 
     def retry(self, batch_id: str, key: str | None = None, retries: int | None = None) -> Batch:
-        """A new batch of the lines that failed in an ended one."""
+        """Start a new batch that runs only the failed lines of a batch that has ended."""
         arrived = self._storage.now()
         earlier, batch = self._order(batch_id), self.get(batch_id)
         if not batch.error_file_id:
@@ -103,7 +103,7 @@ class Batches:
         return batch
 
     def results(self, batch_id: str) -> Iterator[bytes]:
-        """The rows of all lines that have finished so far, successes and failures alike."""
+        """The result rows of all lines that have finished so far, whether they succeeded or failed."""
         batch = self.get(batch_id)
         if not batch.has_ended:
             return _results_so_far(Ledger(self._storage.store, batch_id))

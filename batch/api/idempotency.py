@@ -1,30 +1,34 @@
-"""One batch for one wish, however often it is voiced."""
+"""Makes sure that a repeated API call, queue message or S3 event starts only one batch.
+
+Each repeat tries to write its order to the same write-once key, and all of them use the order that won.
+"""
 
 from batch.pipeline.ledger import Order
 from batch.storage import Storage
 from batch.storage.ids import BATCH, digest, new_id
 from emberline.protocol.errors import Conflict
 
-_RETRY_SECONDS = 1800  # the SDK's three tries, of ten minutes each at most
-_OVERTAKEN_SECONDS = 60
+_RETRY_SECONDS = 1800  # the OpenAI SDK makes three tries, of at most ten minutes each
+_OVERTAKEN_SECONDS = 60  # how long after its own retry a first try may still arrive
 
 
 def claim_name(storage: Storage, order: Order, *name: str) -> Order:
-    """The order that has this name: ours, unless another came first."""
-    return _if_same(_claim(storage, order, _key(name)), order.fingerprint, name)
+    """Store `order` under a name, such as an idempotency key. If an earlier order has it, return that one."""
+    return _check_fingerprint(_commit_order(storage, order, _key(name)), order.fingerprint, name)
 
 
 def named_order(storage: Storage, fingerprint: str, *name: str) -> Order | None:
     order = Order.find(storage.store, _key(name))
-    return _if_same(order, fingerprint, name) if order else None
+    return _check_fingerprint(order, fingerprint, name) if order else None
 
 
 def claim_call(storage: Storage, order: Order, arrived: int, *, is_retry: bool) -> Order:
-    """For SDK calls, which have no name, and say only whether they are a retry.
+    """Return the order for an SDK call, which has no idempotency key and says only whether it is a retry.
 
-    Equal requests are numbered. A retry joins the latest. A first try starts the next, unless the latest
-    still lacks its first try: then its own retry has overtaken it. What counts is when a call `arrived`,
-    however long the store has held it up since.
+    Calling `create` twice with the same body must start two batches, but a call and its retry only one. So
+    identical requests are numbered: a first try takes the next number, and a retry reuses the latest order.
+    A retry can overtake its first try, so a first try also reuses the latest order if no first try has yet.
+    Time limits use the time that the call `arrived`, so that a slow store does not change the outcome.
     """
     prefix = f"identities/{order.fingerprint}/"
     window = _RETRY_SECONDS if is_retry else _OVERTAKEN_SECONDS
@@ -34,9 +38,9 @@ def claim_call(storage: Storage, order: Order, arrived: int, *, is_retry: bool) 
         latest = None
     while not (latest and (is_retry or _is_first_try_of(storage, order, latest))):
         number += 1
-        # A fresh id each time: the last number may hold our order, yet belong to another first try.
+        # Use a new id each time: another first try may have taken the order that we stored on the last pass.
         fresh = order.model_copy(update={"id": new_id(BATCH, storage.clock())})
-        latest = _claim(storage, fresh, f"{prefix}{number:08d}")
+        latest = _commit_order(storage, fresh, f"{prefix}{number:08d}")
     return latest
 
 
@@ -44,13 +48,13 @@ def _key(name: tuple[str, ...]) -> str:
     return f"identities/{digest(*name)}"
 
 
-def _if_same(order: Order, fingerprint: str | None, name: tuple[str, ...]) -> Order:
+def _check_fingerprint(order: Order, fingerprint: str | None, name: tuple[str, ...]) -> Order:
     if order.fingerprint != fingerprint:
         raise Conflict(f"{name[-1]!r} was already used for a different request.", code="id_reused")
     return order
 
 
-def _claim(storage: Storage, order: Order, key: str) -> Order:
+def _commit_order(storage: Storage, order: Order, key: str) -> Order:
     return order.model_copy(update={"identity": key}).commit(storage.store, key)
 
 

@@ -1,4 +1,4 @@
-"""Which object a batch reads, and which objects it may."""
+"""Finds the object that a batch reads as its input, and checks that the batch is allowed to read it."""
 
 from batch.pipeline.ledger import InputLocation
 from batch.storage import Storage

@@ -20,7 +20,7 @@ from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.files import FileCreate
 
 OUTBOX = "outbox/"
-_LONGEST_DROP_NAME = 700  # bytes; with a batch id and a file name it must still make a key
+_LONGEST_DROP_NAME = 700  # bytes; leaves room in the outbox key for a batch id and a file name
 
 
 class Rejection(Record):
@@ -31,7 +31,7 @@ class Rejection(Record):
 def start_job(storage: Storage, job: RequestJob | FileJob) -> None:
     """Raises `InvalidRequest` for a message that can never start a batch."""
     fingerprint = ids.digest(json.dumps(job.model_dump(), sort_keys=True))
-    # A repeat must not depend on the input, which its owner may have deleted since.
+    # Look for an earlier order first: when a message is repeated, its owner may have deleted the input.
     order = named_order(storage, fingerprint, "job", job.id)
     if order is None:
         order = (
@@ -54,7 +54,7 @@ def start_inbox_batch(storage: Storage, event: InboxEvent) -> None:
 
 
 def reject_message(storage: Storage, body: str, error: InvalidRequest) -> str:
-    """Keep a message with the reason for its refusal, where its sender can find it. Returns the key."""
+    """Write a rejected message and the reason to the outbox, for its sender to find. Returns the key."""
     name = ids.digest(body)[:32]
     with suppress(ValueError, RecursionError, LookupError, TypeError):
         if re.fullmatch(JOB_ID, job_id := json.loads(body)["id"]):

@@ -1,6 +1,6 @@
 """The Uploads API, for files too large for one request.
 
-Parts are plain objects: what fits in a Lambda request is smaller than S3's smallest multipart part.
+Each part is an ordinary object, because a part that fits in a Lambda request is too small for S3 multipart.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ from emberline.protocol.errors import Conflict, InvalidRequest, NotFound
 from emberline.protocol.files import Upload, UploadComplete, UploadCreate, UploadPart
 
 _LIFE_SECONDS = 3600
-_DIRECT = "direct"  # the part that `upload_url` writes
+_DIRECT = "direct"  # the name of the part that a client PUTs to `upload_url`
 
 
 class UploadRecord(Record):
@@ -24,7 +24,7 @@ class UploadRecord(Record):
 
 
 class UploadEnd(Record):
-    """Written once, so that an upload is either cancelled or completed, and with one list of parts."""
+    """How an upload ended. It is written once, so of racing cancel and complete calls only one wins."""
 
     parts: list[str] | None  # None: cancelled
     at: float

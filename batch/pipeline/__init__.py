@@ -1,1 +1,1 @@
-"""The life of a batch, as records that are written once. None of it needs a model."""
+"""The stages of a batch that need no model, from order to result files, and the records that track them."""

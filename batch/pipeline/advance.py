@@ -1,4 +1,7 @@
-"""Takes a batch as far as it can go without a model. Safe to repeat, and to run twice at once."""
+"""Takes a batch through each step that needs no model: launch, plan, queue shards, join and deliver results.
+
+`advance` does whichever steps are due. It is safe to repeat, and to run on two workers at once.
+"""
 
 import logging
 
@@ -27,7 +30,8 @@ def launch(storage: Storage, order: Order) -> None:
     if ledger.ended():
         return
     if not order.is_local:
-        order.overwrite(storage.store, ledger.open_key)  # first: from here on, the sweep sees it through
+        # Written first, so that the sweep can finish the launch if this process dies.
+        order.overwrite(storage.store, ledger.open_key)
     order.overwrite(storage.store, ledger.order_key)
     storage.send(Advance(batch_id=order.id))
 
@@ -72,7 +76,7 @@ def _finish(storage: Storage, ledger: Ledger, order: Order, manifest: Manifest) 
 def assemble(
     storage: Storage, order: Order, manifest: Manifest, verdict: Verdict, progress: Progress
 ) -> Batch:
-    """A repeat skips each file that is already whole."""
+    """Join the shards' results into the output and error files. A repeat skips a file that is complete."""
     batch = describe(order, manifest, verdict, progress.total)
     batch.output_file_id = _join(storage, order, verdict, progress, succeeded=True)
     batch.error_file_id = _join(storage, order, verdict, progress, succeeded=False)
@@ -86,12 +90,12 @@ def refuse(storage: Storage, order: Order, manifest: Manifest, verdict: Verdict)
 
 
 def wrap_up(storage: Storage, ledger: Ledger, order: Order, batch: Batch) -> None:
-    """What is left to do after the end record. The batch stays among the open ones until it is done."""
+    """Deliver an ended batch's results and schedule its deletion. It stays under `open/` until then."""
     if order.outbox:
         _deliver(storage, order.outbox, batch)
     now = storage.now()
     schedule_deletion(storage.store, ledger.work, at=now + DAY)
-    # A message that finds no order is dropped, so the order goes first and the end record last.
+    # A message that finds no order is dropped, so delete the order first and the end record last.
     everything = filter(None, [ledger.order_key, ledger.open_key, order.identity, ledger.work, ledger.state])
     schedule_deletion(
         storage.store, *everything, at=now + max(storage.retention_seconds, _LONGER_THAN_ANY_MESSAGE)
@@ -129,7 +133,7 @@ def _deliver(storage: Storage, outbox: str, batch: Batch) -> None:
     if outbox.endswith("/"):
         for name, key in contents.items():
             store.write_stream(outbox + name, read_chunks(store, key))
-        store.write(f"{outbox}batch.json", dump_line(batch.model_dump()))  # last: it says that all is there
+        store.write(f"{outbox}batch.json", dump_line(batch.model_dump()))  # last, to signal completion
     elif batch.errors:
         fault = batch.errors.data[0]
         store.write(outbox, Result.unanswered(0, fault.code, fault.message).row(batch.id, _job_id(outbox)))

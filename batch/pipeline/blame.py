@@ -1,4 +1,10 @@
-"""Finding the line that kills its worker, without blaming its neighbours."""
+"""Finds the line or input file that crashes its worker, without failing others that ran at the same time.
+
+Say one line of a shard crashes every worker that runs it. Each round (one try at a set of lines) that
+finishes no line is a strike. After two strikes, the rounds run with nothing else on the worker and halve in
+size until that line runs alone. After three strikes alone, it fails. `Blame` holds this state for a shard,
+and `Attempts` counts strikes in the same way for planning, where the input file may be the cause.
+"""
 
 import secrets
 from collections.abc import Iterator
@@ -13,20 +19,21 @@ from batch.storage import Storage
 from batch.storage.records import Record
 from emberline.protocol.errors import Unavailable
 
-STRIKES_BEFORE_NARROWING = 2  # workers also die for reasons of their own
+STRIKES_BEFORE_NARROWING = 2  # not 1, because workers also die for unrelated reasons
 STRIKES_ALONE = 3
 
-_LONGEST_OUTAGE_SECONDS = 3600  # past its expiry, after which a batch must end whoever is at fault
+_LONGEST_OUTAGE_SECONDS = 3600  # this long after a batch expires, outages count as strikes too, so it ends
 
 
 class Blame(BaseModel, frozen=True):
-    """What the next worker is to assume if nothing more is heard of this one.
+    """A shard's strikes, as the next worker will find them if the current worker dies.
 
-    A round is charged before it runs, since a dead worker reports nothing, and cleared by progress.
+    A dead worker reports nothing, so each round is charged a strike before it runs.
+    Any finished line clears the strikes.
     """
 
     strikes: int = 0  # rounds in a row that finished no line
-    width: int | None = None  # lines at once, with the worker to themselves; None: all, in company
+    width: int | None = None  # lines per round, with no other work running; None: all, beside other shards
     suspect: int | None = None  # the line that ran alone
     strikes_alone: int = 0
 
@@ -52,23 +59,23 @@ class Blame(BaseModel, frozen=True):
         return Blame(width=self.width * 2 if self.width and self.width * 2 < full_width else None)
 
 
-class _Mark(Record):
+class _AttemptRecord(Record):
     claimed_until: float = 0
     alone: bool = False
 
 
 @dataclass(frozen=True)
 class Attempts:
-    """Those so far at a batch that has no manifest."""
+    """The attempts so far to plan a batch. While the batch has no manifest, each of them is a strike."""
 
-    lease_left: float = 0  # seconds for which one may still be under way
+    lease_left: float = 0  # seconds until the last lease expires; until then, a planner may still be running
     strikes: int = 0
     strikes_alone: int = 0
 
     @classmethod
     def read(cls, storage: Storage, ledger: Ledger) -> Self:
         keys = storage.store.keys(f"{ledger.work}attempts/")
-        marks = [mark for key in keys if (mark := _Mark.find(storage.store, key))]
+        marks = [mark for key in keys if (mark := _AttemptRecord.find(storage.store, key))]
         claimed_until = max((mark.claimed_until for mark in marks), default=0)
         return cls(max(0, claimed_until - storage.clock()), len(marks), sum(mark.alone for mark in marks))
 
@@ -92,6 +99,7 @@ class Attempt:
 
     @contextmanager
     def charged(self) -> Iterator[None]:
+        """Record a strike before planning starts. An outage takes it back, as the file is not at fault."""
         try:
             self.renew_lease()
             yield
@@ -110,5 +118,5 @@ class Attempt:
 
     def _lease_until(self, until: float) -> None:
         self._claimed_until = until
-        if not self._order.is_local:  # where a death is the user's Ctrl-C
-            _Mark(claimed_until=until, alone=self._alone).overwrite(self._storage.store, self._key)
+        if not self._order.is_local:  # a local run dies from the user's Ctrl-C, which is not a strike
+            _AttemptRecord(claimed_until=until, alone=self._alone).overwrite(self._storage.store, self._key)

@@ -1,7 +1,8 @@
 """Queues a batch's shards a few at a time, so that open batches take turns.
 
-Whoever takes a shard queues the one `ahead` places on. A batch thus keeps that many waiting, however many
-workers there are, and a batch that comes later waits for those alone.
+With `ahead` = 4, shards 0 to 3 are queued first, and the worker that takes shard 1 queues shard 5. A batch
+thus keeps `ahead` shards in the queue, however many workers there are, and a later batch waits behind
+only those.
 """
 
 from batch.pipeline.ledger import Ledger, Manifest
@@ -21,7 +22,7 @@ def send_next(storage: Storage, ledger: Ledger, manifest: Manifest, taken: int) 
 
 
 def due_shards(ledger: Ledger, manifest: Manifest, unsealed: list[int]) -> list[int]:
-    """Those that should be queued or running. A worker of the first release seals a shard and queues none."""
+    """The shards that should be queued or running. A 0.1.0 worker seals a shard without queueing the next."""
     if manifest.ahead is None:
         return unsealed
     marks, waiting = set(ledger.store.keys(_mark(ledger))), set(unsealed)
@@ -33,14 +34,15 @@ def send_shards(storage: Storage, batch_id: str, shards: list[int]) -> None:
 
 
 def dispatch_again(storage: Storage, batch_id: str) -> None:
-    """For a local run, whose messages were all lost with their queue."""
+    """Have the batch's shards queued again. A local run needs this, since its earlier queue is gone."""
     storage.store.delete([_mark(Ledger(storage.store, batch_id))])
-    if not storage.jobs.depth():  # a new batch has its message, and two at once could queue its shards twice
+    # A new batch already has an `Advance` queued, and two at once could queue its shards twice.
+    if not storage.jobs.depth():
         storage.send(Advance(batch_id=batch_id))
 
 
 def _send_once(storage: Storage, ledger: Ledger, shards: list[int], mark: str) -> None:
-    """Without the mark, one repeated message would repeat all that follow it."""
+    """`mark` records the send. Without it, one duplicate shard message would duplicate all its successors."""
     if not storage.store.stat(mark):
         send_shards(storage, ledger.batch_id, shards)
         Record().overwrite(storage.store, mark)

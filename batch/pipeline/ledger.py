@@ -1,4 +1,7 @@
-"""The records of one batch, and where they lie. Its status follows from which of them exist."""
+"""The stored records of one batch, their keys, and the `Result` of one line.
+
+A batch gets an `Order`, a `Manifest`, a `Verdict` and an `End`. Its status follows from which of them exist.
+"""
 
 from typing import Any, BinaryIO, Literal, Self
 
@@ -20,8 +23,8 @@ ORDERS, OPEN = "batches/", "open/"
 
 class InputLocation(BaseModel, frozen=True):
     key: str
-    name: str  # tells the format
-    root: str | None = None  # an allow-listed place, or else the store itself
+    name: str  # the file's name, which tells its format
+    root: str | None = None  # one of the allowed input prefixes; None: the deployment's own store
     etag: str | None = None  # pins the version of an object that its owner can still replace
 
     def store(self, storage: Storage) -> Store:
@@ -32,22 +35,22 @@ class InputLocation(BaseModel, frozen=True):
 
 
 class Order(Record):
-    """What was asked for."""
+    """What the user asked for: the input, the endpoint and the options of one batch."""
 
     id: str
     created_at: int
     expires_at: int | None  # None: a local run, which no sweep touches
-    endpoint: str  # with a recipe, only the default: the file's first line decides
+    endpoint: str  # with a recipe this is only a default, which the `url` of the file's first line overrides
     names: ModelNames
     input_file_id: str
     source: InputLocation
     recipe: Recipe | None = None  # None: the input must be OpenAI's JSONL
-    only_ids_in: str | None = None  # a retry runs the lines that this error file names
+    only_ids_in: str | None = None  # for a retry: the id of the error file that lists the lines to run
     metadata: dict[str, str] | None = None
     output_seconds: int | None = None
-    outbox: str | None = None  # a folder of keys for the results, or one key for a single result
-    identity: str | None = None  # the write-once key that this order won
-    fingerprint: str | None = None  # of what claimed that key
+    outbox: str | None = None  # where to copy the results: a prefix ending in "/", or one key for one result
+    identity: str | None = None  # the write-once key that ties repeated requests to this order
+    fingerprint: str | None = None  # a hash of the request, to tell a repeat from a different request
 
     @property
     def is_local(self) -> bool:
@@ -58,14 +61,14 @@ class Order(Record):
 
 
 class Manifest(Record):
-    """Commits one planner's cut, or its refusal."""
+    """The outcome of planning: which attempt's shards to run, or the errors that reject the input."""
 
     at: int
     attempt: str
     endpoint: str
     shards: int = 0
     lines: int = 0
-    ahead: int | None = None  # shards that wait in the queue at a time; None: all
+    ahead: int | None = None  # how many shards are kept in the queue at a time; None: all
     errors: list[BatchError] = []
 
 
@@ -79,14 +82,14 @@ class Shard(Record):
 
 
 class Verdict(Record):
-    """How the batch will end. Completion, cancel and expiry race for this one key."""
+    """How the batch will end. Completion, cancellation and expiry all write this key, and the first wins."""
 
     ending: Ending
     at: float
 
 
 class PassedOver(Record):
-    """The last time that a worker left the batch to one of its own model. Overwritten."""
+    """Notes that a worker skipped the batch because it serves another model. Each skip overwrites it."""
 
     at: int
     served: str  # the model of that worker
@@ -98,13 +101,15 @@ class End(Record):
 
 
 class Ledger:
+    """Reads and writes the records of one batch."""
+
     def __init__(self, store: Store, batch_id: str) -> None:
         self.store = store
         self.batch_id = batch_id
         self.order_key = f"{ORDERS}{batch_id}"
         self.open_key = f"{OPEN}{batch_id}"
         self.state = f"state/{batch_id}/"  # small, and kept as long as the batch
-        self.work = f"work/{batch_id}/"  # prompts and replies, of no use once it has ended
+        self.work = f"work/{batch_id}/"  # prompts and replies, not needed once the batch has ended
 
     def order(self) -> Order | None:
         return Order.find(self.store, self.order_key)
@@ -158,7 +163,7 @@ class Result(BaseModel, frozen=True):
         return self.status == 200
 
     def row(self, batch_id: str, custom_id: str) -> bytes:
-        """The same bytes for whoever writes them."""
+        """This result as a row of a result file. Its ids are hashes, so all workers write the same bytes."""
         token = digest(batch_id, custom_id)[:32]
         response = {"status_code": self.status, "request_id": f"req_{token}", "body": self.body}
         return dump_line(

@@ -1,4 +1,4 @@
-"""Validates a batch's input and cuts it into shards."""
+"""The planner: validates a batch's input, splits it into shards and commits the manifest."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ from batch.tables.rows import Fault, Row
 from emberline.protocol.batches import BatchError
 
 # Shards start small, to spread a short batch over workers, and grow, so that a long one makes few calls.
-# The largest is also the turn that one batch takes before the next.
+# Batches take turns shard by shard, so the largest size also limits how long one turn lasts.
 FEWEST_LINES, MOST_LINES, GROWTH = 64, 500, 8
 _MOST_SHARD_BYTES = 4 * 2**20
 _UNREADABLE = Fault(
@@ -29,9 +29,9 @@ _NEVER_READ = Fault("batch_cancelled", "The batch was cancelled after an attempt
 
 
 def plan(storage: Storage, ledger: Ledger, order: Order) -> Manifest | None:
-    """None while another planner may be at work.
+    """Return the batch's manifest, or None while another planner holds a lease.
 
-    Each attempt cuts under a prefix of its own and one manifest wins, so cuts never mix.
+    Each attempt writes shards under its own prefix and only one manifest wins, so attempts never mix.
     """
     earlier = Attempts.read(storage, ledger)
     if earlier.lease_left:
@@ -69,7 +69,7 @@ class _Cut:
     def shards(self, storage: Storage, order: Order) -> Iterator[Shard]:
         lines: list[Line] = []
         size = 0
-        for line, line_size in self._sound_lines(self._read(storage, order)):
+        for line, line_size in self._valid_lines(self._read(storage, order)):
             lines.append(line)
             size += line_size
             most = min(MOST_LINES, max(FEWEST_LINES, self.line_count // GROWTH))
@@ -84,8 +84,8 @@ class _Cut:
         self.line_count += len(lines)
         return Shard(lines=lines)
 
-    def _sound_lines(self, items: Iterable[Line | Fault]) -> Iterator[tuple[Line, int]]:
-        """After the first fault, reading goes on only to name the others."""
+    def _valid_lines(self, items: Iterable[Line | Fault]) -> Iterator[tuple[Line, int]]:
+        """Yield each line and its size until the first fault. After that, read on only to report more."""
         total = 0
         for item in items:
             if isinstance(item, Fault):
@@ -114,7 +114,7 @@ class _Cut:
 
 def _rows(storage: Storage, order: Order) -> Iterator[Row | Fault]:
     stat = order.source.store(storage).stat(order.source.key)
-    if stat and stat.size > MAX_FILE_BYTES:  # nothing has yet measured a file that was dropped in the inbox
+    if stat and stat.size > MAX_FILE_BYTES:  # a file dropped in the inbox has had no size check yet
         yield Fault("file_too_large", f"The file is over the limit of {MAX_FILE_BYTES:,} bytes.")
     elif order.recipe is None:
         with order.source.open(storage) as stream:
@@ -125,7 +125,7 @@ def _rows(storage: Storage, order: Order) -> Iterator[Row | Fault]:
 
 
 def _only_named(lines: Iterator[Line | Fault], storage: Storage, file_id: str) -> Iterator[Line | Fault]:
-    """An error file is in input order, so one walk through both finds its lines."""
+    """Keep only the lines that an error file lists. Both are in input order, so one pass is enough."""
     with storage.store.open(content_key(file_id)) as rows:
         for row in rows:
             wanted = json.loads(row)["custom_id"]

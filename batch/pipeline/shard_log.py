@@ -1,4 +1,8 @@
-"""A shard's log: numbered parts, each written once. Whoever loses a number has lost the shard."""
+"""A shard's log: a series of numbered, write-once parts that hold its results, lease and blame.
+
+If two workers both try to write part 7, only one succeeds. The other has lost its lease and must stop, so a
+worker that resumes after a long pause cannot overwrite the work of the one that replaced it.
+"""
 
 from collections.abc import Iterator
 
@@ -9,12 +13,12 @@ from batch.storage.records import Record
 
 
 class Part(Record):
-    """Newly finished lines, and the shard's whole state after them."""
+    """One log entry: the results that are new since the previous part, and the current lease and blame."""
 
     holder: str = ""
     claimed_until: float = 0
     blame: Blame = Blame()
-    ending: Ending | None = None  # closes the log
+    ending: Ending | None = None  # if set, the log is closed and takes no more parts
     results: list[Result] = []
 
 
@@ -37,7 +41,7 @@ class ShardLog:
             self._absorb(part)
 
     def append(self, part: Part) -> bool:
-        """False if somebody else wrote first. Either way, `last` is then the part that won."""
+        """Returns False if another writer got there first. Either way, `last` is then the stored part."""
         while not self.last.ending:
             fresh = [result for result in part.results if result.line not in self.results]
             part = part.model_copy(update={"results": fresh})
@@ -47,20 +51,20 @@ class ShardLog:
                 return False
             if winner == part:
                 return True
-            # Otherwise it was an earlier write of our own, which had seemed to fail.
+            # We found an earlier write of our own, which had seemed to fail. Try the next number.
         return self.last.holder == part.holder
 
     def post_progress(self) -> None:
         post_tally(self._ledger, self.shard, Tally.of(self.results.values()), sealed=False)
 
     def close(self, ending: Ending) -> None:
-        """Close it over the head of any worker."""
+        """Close the log, even if a worker still holds the lease."""
         while not self.last.ending:
             self.catch_up()
             self.append(Part(ending=ending))
 
     def seal(self, lines: list[Line]) -> None:
-        """Write a closed log's result. It follows from the log alone, so anyone may, any number of times."""
+        """Write a closed log's result rows. They depend only on the log, so any worker may repeat this."""
         results = [self.results.get(line) or self._never_run(line) for line in range(len(lines))]
         for succeeded in (True, False):
             if rows := b"".join(self.rows(lines, [r for r in results if r.succeeded == succeeded])):

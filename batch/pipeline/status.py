@@ -1,4 +1,7 @@
-"""A batch as the API shows it. Nothing here reads results."""
+"""Tracks each shard's progress, and builds the `Batch` object that the API shows.
+
+A shard's counts (its tally) are stored in a key's name, so a status poll lists keys and reads no results.
+"""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +13,7 @@ from batch.storage.records import Record
 from emberline.protocol.base import token_count
 from emberline.protocol.batches import Batch, BatchUsage, RequestCounts
 
-# The first release stored any `usage` that an upstream gave, so names hold the likes of -1, 3.0 and 1e-07.
+# Release 0.1.0 stored an upstream's `usage` unchecked, so key names can hold counts like -1, 3.0 and 1e-07.
 _DASH = re.compile(r"(?<=[^-e])-")
 
 
@@ -49,7 +52,7 @@ class Progress:
 
 
 def post_tally(ledger: Ledger, shard: int, tally: Tally, *, sealed: bool) -> None:
-    # "open" sorts before "sealed", so a listing that misses the deleted ones still meets their successor.
+    # "open" sorts before "sealed", so a listing that misses just-deleted open tallies finds the sealed one.
     counts = "-".join(map(str, astuple(tally)))
     Record().overwrite(ledger.store, f"{_prefix(ledger, shard)}{'sealed' if sealed else 'open'}-{counts}")
 
@@ -112,7 +115,7 @@ def current_status(ledger: Ledger, order: Order) -> Batch:
 
 
 def describe(order: Order, manifest: Manifest | None, verdict: Verdict | None, tally: Tally) -> Batch:
-    """The batch up to the moment at which it ends."""
+    """Build the API's view of a batch that has not ended. `advance.py` adds the final status and files."""
     batch = Batch(
         id=order.id,
         endpoint=(manifest or order).endpoint,

@@ -1,4 +1,5 @@
-"""What no message will do: expiry, retention, and making up for lost messages."""
+"""The sweep: a periodic job that ends expired and cancelled batches, resends lost messages and deletes
+what is past its retention."""
 
 import logging
 import math
@@ -21,16 +22,16 @@ from emberline import logs
 
 log = logging.getLogger(__name__)
 
-_SPARE_MESSAGES = 4  # that a queue may hold beyond those it should, since its depth is only rough
+_SPARE_MESSAGES = 4  # extra resends allowed per queue, because its reported depth is approximate
 _LONGEST_BACKOFF_SECONDS = 3600
 
 
 class Watch(Record):
-    """When the sweep last saw the batch move or nudged it. Overwritten: a lost update costs one resend."""
+    """When the sweep last saw progress or resent messages. Overwritten: a lost update costs one resend."""
 
     at: int
     position: tuple[int, int, int]  # shards planned, shards sealed, lines done
-    nudges: int = 0
+    nudges: int = 0  # resends since the last progress; each doubles the wait for the next
 
 
 def sweep(storage: Storage, deadline: float = math.inf) -> None:
@@ -45,7 +46,7 @@ def sweep(storage: Storage, deadline: float = math.inf) -> None:
 
 
 class _Awaited:
-    """The messages that should be under way for a batch: its shards or, with none, one `Advance`."""
+    """The messages that a batch should have in a queue: one per due shard, or else one `Advance`."""
 
     def __init__(self, storage: Storage, ledger: Ledger) -> None:
         self._storage, self._ledger = storage, ledger
@@ -66,13 +67,13 @@ class _Awaited:
         return self._storage.now() >= self._watch.at + _LONGEST_BACKOFF_SECONDS
 
     def resend_if_stalled(self, most: int) -> int:
-        """Returns how many were sent."""
+        """Resend up to `most` messages if the batch has made no progress lately. Returns the number sent."""
         storage, ledger, watch = self._storage, self._ledger, self._watch
         lease, now = storage.settings.lease_seconds, storage.now()
         if now < watch.at + min(lease * 2 ** (watch.nudges + 1), _LONGEST_BACKOFF_SECONDS):
             return 0
         if (passed := ledger.passed_over()) and now < passed.at + 2 * lease:
-            return 0  # a worker has just seen its message
+            return 0  # a worker for another model has just seen the message, so it is not lost
         Watch(at=now, position=watch.position, nudges=watch.nudges + 1).overwrite(storage.store, self._key)
         if not self._shards:
             storage.send(Advance(batch_id=ledger.batch_id))
@@ -85,22 +86,23 @@ class _Awaited:
 
 
 def _tend(storage: Storage, orders: list[Order], deadline: float) -> None:
-    """A long backlog is no loss: a queue gets only as many messages as it is short of, over all batches."""
+    """A stalled batch may just be behind a backlog, so resend only as many messages as a queue is missing."""
     room: dict[Queue, int] = {
         queue: _SPARE_MESSAGES - queue.depth() for queue in (storage.jobs, storage.work)
     }
     awaited: dict[str, _Awaited] = {}
     for order in takewhile(lambda _: storage.clock() < deadline, orders):
-        with _sparing_the_others(order.id):
+        with _logging_errors(order.id):
             if messages := _survey(storage, order):
                 awaited[order.id] = messages
                 room[messages.queue] += messages.count
-    # Users' own messages also count in a queue's depth, and could hide a loss for good.
+    # Users' messages also count in a queue's depth and could hide a lost message forever,
+    # so one batch that has been stalled for a long time gets a resend whatever the depth.
     probed = next((messages for messages in awaited.values() if messages.is_long_stalled), None)
     for batch_id, messages in awaited.items():
         most = max(room[messages.queue], int(messages is probed))
         if most > 0 and storage.clock() < deadline:
-            with _sparing_the_others(batch_id):
+            with _logging_errors(batch_id):
                 room[messages.queue] -= messages.resend_if_stalled(most)
 
 
@@ -111,13 +113,13 @@ def _survey(storage: Storage, order: Order) -> _Awaited | None:
         return None
     verdict = ledger.verdict()
     if order.is_overdue(storage.now()) or (verdict and verdict.ending == "cancelled"):
-        advance(storage, order.id)  # here and now: its message may be far back in a shared queue
+        advance(storage, order.id)  # called directly, as a message could wait long in a shared queue
         return None
     return _Awaited(storage, ledger)
 
 
 @contextmanager
-def _sparing_the_others(batch_id: str) -> Iterator[None]:
+def _logging_errors(batch_id: str) -> Iterator[None]:
     with logs.fields(batch_id=batch_id):
         try:
             yield

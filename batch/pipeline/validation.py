@@ -1,4 +1,4 @@
-"""What makes a whole file unacceptable. A fault inside a request's body fails only its own line."""
+"""Checks that reject a whole input file. Other errors in a request's body fail only that line."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -25,7 +25,7 @@ _FIELDS = {
 
 
 def find_endpoint(rows: Iterator[Row | Fault], default: str) -> tuple[str, Iterator[Row | Fault]]:
-    """For a file that comes with no endpoint: its first line's, if that is served, and all the rows again."""
+    """Return the first line's `url` if it is a known endpoint, or else `default`, along with all the rows."""
     first = list(islice(rows, 1))
     url = first[0].fields.get("url") if first and isinstance(first[0], Row) else None
     return url if isinstance(url, str) and url in ENDPOINTS else default, chain(first, rows)
@@ -33,7 +33,7 @@ def find_endpoint(rows: Iterator[Row | Fault], default: str) -> tuple[str, Itera
 
 def check_lines(rows: Iterable[Row | Fault], endpoint: str, names: ModelNames) -> Iterator[Line | Fault]:
     count = 0
-    # A nameless SQLite database spills to disk, where a million ids in a set would fill the memory.
+    # A set of a million ids would fill the memory. A temporary SQLite database spills to disk instead.
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE ids (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         for count, row in enumerate(rows, start=1):

@@ -1,4 +1,4 @@
-"""The store and the queues that one deployment shares."""
+"""`Storage` holds a deployment's object store and queues. Start-up checks test that they exist."""
 
 import time
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Storage:
     settings: Settings
     store: Store
     jobs: Queue  # messages that need no model
-    work: Queue  # shards; may be the same queue
+    work: Queue  # shard messages; may be the same queue as `jobs`
     clock: Callable[[], float] = time.time
 
     @classmethod
@@ -32,7 +32,7 @@ class Storage:
         if not settings.queue_url:
             folder = Path(store.url) / "queues"
             return cls(settings, store, SqliteQueue(folder / "jobs.db"), SqliteQueue(folder / "work.db"))
-        from batch.storage.sqs import SqsQueue  # boto3 is slow to import, and a laptop never needs it
+        from batch.storage.sqs import SqsQueue  # boto3 is slow to import, and local use never needs it
 
         jobs = SqsQueue(settings.queue_url)
         shared = settings.work_queue_url in (None, settings.queue_url)
@@ -46,7 +46,7 @@ class Storage:
         return self.settings.retention_days * DAY
 
     def send(self, *messages: Signal) -> None:
-        """Send messages of one kind."""
+        """Send messages to the queue for their type. All of them must have the same type."""
         if messages:
             queue = self.work if isinstance(messages[0], RunShard) else self.jobs
             queue.send([message.model_dump_json() for message in messages])
@@ -75,7 +75,7 @@ def check_storage(storage: Storage) -> Storage:
 
 
 def _is_absent(look: Callable[[], object]) -> bool:
-    """Any other fault may pass, and live calls need neither the store nor the queue."""
+    """True only if AWS says it does not exist. Other errors may be temporary, and live calls still work."""
     try:
         look()
     except Unavailable as error:

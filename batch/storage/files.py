@@ -1,4 +1,4 @@
-"""The Files API."""
+"""The Files API's logic. The pipeline also uses it, to write a batch's output and error files."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -10,7 +10,7 @@ from emberline.protocol.errors import InvalidRequest, NotFound
 from emberline.protocol.files import FileCreate, FileObject
 
 MAX_FILE_BYTES = 2 * 2**30
-_GRACE_SECONDS = 600  # a batch that is just being created may still come to need a deleted file
+_GRACE_SECONDS = 600  # deletion waits this long, since a batch that is being created may need the file
 
 
 class FileRecord(Record):
@@ -48,7 +48,7 @@ class Files:
         )
 
     def put(self, file: FileObject, chunks: Iterable[bytes]) -> FileObject:
-        """Store the content, then the record, with its size filled in. Once is enough: a repeat is free."""
+        """Store the content, then the record with the measured size. Skips a file that is already stored."""
         if stored := FileRecord.find(self._store, _record_key(file.id)):
             return stored.file
         keys = _record_key(file.id), content_key(file.id)
@@ -75,7 +75,7 @@ class Files:
         return filter(None, (self._find(key.removeprefix("files/")) for key in keys))
 
     def delete(self, file_id: str) -> None:
-        """It is gone for the API at once. The sweep removes the bytes when no open batch reads them."""
+        """The API stops showing the file at once. The sweep deletes its bytes when no open batch needs it."""
         self.get(file_id)
         schedule_deletion(self._store, content_key(file_id), at=self._storage.now() + _GRACE_SECONDS)
         self._store.delete([_record_key(file_id)])

@@ -1,4 +1,4 @@
-"""A folder as the store."""
+"""A `Store` in a local folder. Writes are atomic: each goes to a draft file, which is then put in place."""
 
 import os
 import time
@@ -23,7 +23,7 @@ class FolderStore:
 
     def create(self, key: str, data: bytes) -> bool:
         try:
-            self._publish(key, [data], os.link)  # unlike a rename, a link refuses to replace
+            self._publish(key, [data], os.link)  # unlike a rename, a link fails if the target exists
         except FileExistsError:
             return False
         return True
@@ -98,7 +98,7 @@ class FolderStore:
                 stream.flush()
                 os.fsync(stream.fileno())
             while draft.exists():
-                with suppress(FileNotFoundError):  # a delete pruned the folder in between
+                with suppress(FileNotFoundError):  # a concurrent delete removed the empty folder
                     path.parent.mkdir(parents=True, exist_ok=True)
                     return put(draft, path)
             raise FileNotFoundError(draft)

@@ -10,7 +10,7 @@ _END_OF_TIME = 16**14 - 1  # microseconds
 
 
 def new_id(kind: str, at: float, *, derived_from: str | None = None) -> str:
-    """A derived id comes out the same for everyone who repeats the work."""
+    """With `derived_from` the id has no random part, so a worker that repeats the work gets the same id."""
     tail = digest(derived_from)[:18] if derived_from else secrets.token_hex(9)
     return f"{kind}{_END_OF_TIME - int(at * 1e6):014x}{tail}"
 
@@ -20,7 +20,7 @@ def id_pattern(kind: str) -> str:
 
 
 def is_id(kind: str, text: str) -> bool:
-    """Only what passes may become part of a key."""
+    """Whether `text` is a well-formed id. An id must pass this check before it is used in a key."""
     return re.fullmatch(id_pattern(kind), text) is not None
 
 

@@ -1,4 +1,4 @@
-"""Everything that may arrive on a queue."""
+"""The types of queue message (our own, users' jobs and S3 events), and their parser."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -18,7 +18,7 @@ JOB_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 
 
 class Signal(Record):
-    """Our own messages. They point to records and carry no data, so they may be lost or repeated."""
+    """An internal message. It only points to stored records, so it is safe to lose or to repeat."""
 
     batch_id: str = Field(pattern=ids.id_pattern(ids.BATCH))
 
@@ -61,7 +61,7 @@ class FileJob(Job, Recipe):
 
 
 class InboxEvent(BaseModel):
-    """An object that S3 says was written."""
+    """S3's notification that an object was created."""
 
     bucket: Text
     key: Text
@@ -77,7 +77,7 @@ _TYPED: TypeAdapter[Message] = TypeAdapter(
 
 
 def parse_message(body: str) -> Message:
-    """Raises `InvalidRequest` with the reason."""
+    """Raises `InvalidRequest`, with the reason, if the body is not a valid message."""
     try:
         message = json.loads(body)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""The queue's contract, and the SQLite queue that stands in for SQS on one machine."""
+"""The `Queue` interface, and the SQLite queue that stands in for SQS on one machine."""
 
 import sqlite3
 import time
@@ -37,10 +37,10 @@ class Queue(Protocol):
     def send(self, bodies: Iterable[str]) -> None: ...
 
     def receive(self, hide_seconds: int) -> Delivery | None:
-        """Wait a little for a message. Unless it is deleted, it comes again after `hide_seconds`."""
+        """Wait briefly for a message. Unless it is deleted, it is delivered again after `hide_seconds`."""
 
     def hide(self, receipt: str, seconds: int) -> None:
-        """Set when a received message comes again, counted from now."""
+        """Set a received message's visibility timeout: it is delivered again `seconds` from now."""
 
     def delete(self, receipt: str) -> None: ...
 
@@ -86,7 +86,7 @@ class SqliteQueue:
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """A connection for each call, since calls come from many threads."""
+        """Opens a new connection for each call, because calls come from many threads."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(self._path, timeout=30, isolation_level="IMMEDIATE")) as db, db:
             if not db.execute("PRAGMA user_version").fetchone()[0]:

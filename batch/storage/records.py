@@ -1,4 +1,4 @@
-"""Typed, versioned JSON in the store."""
+"""`Record`, the base class of the typed, versioned JSON objects in the store."""
 
 import json
 from typing import Literal, Self
@@ -16,7 +16,7 @@ class Record(BaseModel):
     @classmethod
     def find(cls, store: Store, key: str) -> Self | None:
         data = store.read(key)
-        # pydantic writes deeper JSON than it parses, and the first release stored schemas of any depth.
+        # Use `json`: release 0.1.0 stored schemas of any depth, and pydantic's parser limits nesting.
         return None if data is None else cls.model_validate(json.loads(data))
 
     @classmethod
@@ -26,7 +26,7 @@ class Record(BaseModel):
         return record
 
     def commit(self, store: Store, key: str) -> Self:
-        """Write once, and return whichever record won. Only its content can tell whose it is."""
+        """Write unless the key exists, and return the stored record. Only its content shows who wrote it."""
         return self if store.create(key, self._bytes()) else self.get(store, key)
 
     def overwrite(self, store: Store, key: str) -> None:

@@ -1,4 +1,4 @@
-"""Retention: whatever is stored is first given a date on which the sweep deletes it."""
+"""Retention: code that stores an object schedules its deletion under `due/`, and the sweep carries it out."""
 
 from collections.abc import Callable, Iterator
 from itertools import takewhile
@@ -17,7 +17,7 @@ def schedule_deletion(store: Store, *prefixes: str, at: int) -> None:
 
 
 def delete_expired(store: Store, now: int, is_needed: Callable[[str], bool]) -> Iterator[None]:
-    """Yields after each disposal, so that the caller can stop in time."""
+    """Delete what is due and not needed. Yields after each entry, so the caller can stop at its deadline."""
     for key in takewhile(lambda key: key < f"due/{now + 1:012d}", store.keys("due/")):
         deletion = Deletion.find(store, key)
         if deletion and not any(map(is_needed, deletion.prefixes)):

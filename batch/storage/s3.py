@@ -1,4 +1,4 @@
-"""An S3 bucket, or a prefix in one, as the store."""
+"""A `Store` in an S3 bucket, or under a prefix in one."""
 
 import time
 from collections.abc import Iterable, Iterator

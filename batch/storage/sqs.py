@@ -1,4 +1,4 @@
-"""SQS as the queue."""
+"""A `Queue` on SQS."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Where bytes are kept: S3, or a folder that behaves like it."""
+"""The `Store` interface, which S3 and a local folder implement, and helpers for keys and byte streams."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,7 @@ class Store(Protocol):
     url: str
 
     def create(self, key: str, data: bytes) -> bool:
-        """Write unless the key exists. False may also mean that a retry met this call's own write."""
+        """Write unless the key exists. Can also return False if an internal retry finds its own write."""
 
     def write(self, key: str, data: bytes) -> None: ...
 
@@ -36,12 +36,12 @@ class Store(Protocol):
     def read(self, key: str) -> bytes | None: ...
 
     def open(self, key: str, etag: str | None = None) -> BinaryIO:
-        """Raises `Missing`. The stream need not seek."""
+        """Raises `Missing` if the object is absent or has another `etag`. The stream may not be seekable."""
 
     def stat(self, key: str) -> Stat | None: ...
 
     def keys(self, prefix: str, after: str = "") -> Iterator[str]:
-        """In order, and lazily."""
+        """List the keys that start with `prefix` and sort after `after`, lazily and in sorted order."""
 
     def delete(self, keys: Iterable[str]) -> None: ...
 
@@ -49,11 +49,11 @@ class Store(Protocol):
         """A link that works without credentials for an hour, if this store has such links."""
 
     def upload_url(self, key: str) -> str | None:
-        """The same for one PUT."""
+        """Like `download_url`, but for uploading the object with a PUT."""
 
 
 def is_safe_key(key: str) -> bool:
-    """Whether it names the same place to every file system, proxy and S3 emulator."""
+    """Whether every file system, proxy and S3 emulator reads the key as the same path. `a/../b` fails."""
     steps = key.split("/")
     return key.isprintable() and "\\" not in key and all(step not in ("", ".", "..") for step in steps)
 
@@ -65,7 +65,7 @@ def checked(key: str) -> str:
 
 
 def attachment(filename: str) -> str:
-    """A Content-Disposition header in which any name stays a name."""
+    """A Content-Disposition value. The name is percent-encoded, so it cannot inject header syntax."""
     return f"attachment; filename*=UTF-8''{quote(filename, safe='')}"
 
 

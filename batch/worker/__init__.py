@@ -1,4 +1,4 @@
-"""Takes messages from the queues, and runs shards through the request path."""
+"""The worker: takes queue messages and runs shards through the request path, with blocking I/O on threads."""
 
 import asyncio
 import contextvars
@@ -9,7 +9,7 @@ from typing import ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# Not asyncio's own few threads: long polls and plans must not hold up a lease or a live call.
+# asyncio's default pool is small, and long polls and planning must not delay a lease renewal or a live call.
 _THREADS = ThreadPoolExecutor(32, thread_name_prefix="batch")
 
 

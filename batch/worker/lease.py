@@ -1,4 +1,4 @@
-"""A worker's hold on one shard, kept alive by writing to its log."""
+"""A worker's lease on one shard. The worker takes and renews it by appending to the shard's log."""
 
 import asyncio
 import secrets
@@ -10,7 +10,7 @@ from batch.worker import in_thread
 
 
 class LeaseLost(Exception):
-    """Somebody else wrote the log's next part: a successor, or whoever closed the shard."""
+    """Another writer appended to the log first: a worker took the shard over, or `advance` closed it."""
 
 
 class Lease:
@@ -21,7 +21,7 @@ class Lease:
         self._writing = asyncio.Lock()
         self._lost = False
         self.blame = log.last.blame
-        self.results = dict(log.results)  # saved or not
+        self.results = dict(log.results)  # includes results that are not yet saved
 
     @property
     def needs_saving(self) -> bool:
@@ -31,7 +31,7 @@ class Lease:
         return running_low or len(self.results) > len(self._log.results)
 
     async def save(self) -> None:
-        """Write what has finished, and extend the claim."""
+        """Write the new results to the log, and extend the lease."""
         await self._write(self._storage.settings.lease_seconds)
 
     async def release(self) -> None:

@@ -1,4 +1,8 @@
-"""Runs the lines of a claimed shard, in narrower rounds while something keeps killing them."""
+"""Runs the lines of a leased shard in rounds (`Rounds`), and limits how many lines run at once (`Slots`).
+
+Normally one round runs all of a shard's lines. If rounds keep failing, each runs fewer lines, with nothing
+else on the worker, until the line that causes the failure is found. `batch/pipeline/blame.py` has the rules.
+"""
 
 import asyncio
 import logging
@@ -16,13 +20,13 @@ from emberline.service import ENDPOINTS, Service
 log = logging.getLogger(__name__)
 
 _PROMPT_FIELDS = ("messages", "prompt", "instructions", "input")
-_CONVICTED = (
+_FAILED_ALONE = (
     f"Run alone {STRIKES_ALONE} times, this line always failed, killed its worker or ran out of time."
 )
 
 
 class Slots:
-    """Only the holder of `turn` starts lines, so shards fill the lanes one after another."""
+    """A worker's `width` slots for lines. Only the holder of `turn` starts lines, so shards start in turn."""
 
     def __init__(self, width: int) -> None:
         self.width = width
@@ -75,17 +79,17 @@ class Rounds:
         save_interval: Callable[[], float],
         on_all_started: Callable[[], None],
     ) -> None:
-        """Runs and saves lines until all have a result, the event loop's clock says `deadline`, or a stop."""
+        """Run and save lines until all are done, `deadline` (event loop time) passes or `stopping` is set."""
         halfway = (asyncio.get_running_loop().time() + deadline) / 2
         rounds = asyncio.create_task(self._run_rounds(on_all_started))
         try:
             await self._save_meanwhile(rounds, deadline, stopping, save_interval)
         except Exception:
-            self._excuse()
+            self._withdraw_strike()
             raise
         # A round is blamed for missing the deadline only if it had at least half of the time.
         if stopping.is_set() or (self._round_began or 0) > halfway:
-            self._excuse()
+            self._withdraw_strike()
 
     async def _save_meanwhile(
         self, rounds: asyncio.Task[None], deadline: float, stopping: asyncio.Event, pause: Callable[[], float]
@@ -110,33 +114,33 @@ class Rounds:
         lease = self._lease
         while True:
             if (culprit := lease.blame.culprit) is not None:
-                self._add(Result.unanswered(culprit, "line_failed", _CONVICTED + self._last_failure))
+                self._add(Result.unanswered(culprit, "line_failed", _FAILED_ALONE + self._last_failure))
             if not (todo := self._todo()):
                 return
             width = lease.blame.next_width(min(len(todo), self._slots.width))
             async with asyncio.TaskGroup() as group, self._slots.turn:
                 if width is None:
-                    await self._start_in_company(group, todo)
+                    await self._start_shared(group, todo)
                     on_all_started()
                 else:
-                    await self._run_apart(group, todo[:width], width)
+                    await self._run_isolated(group, todo[:width], width)
             if self._outage:
                 raise self._outage
             self._round_began = None
 
-    def _excuse(self) -> None:
-        """Take back the charge for the round under way, which is not its lines' fault."""
+    def _withdraw_strike(self) -> None:
+        """Take back the current round's strike, because its lines did not cause the interruption."""
         if self._round_began is not None and self._before_charge and self._lease.blame.strikes:
             self._lease.blame = self._before_charge
 
     def _todo(self) -> list[int]:
-        """Sorted, so that prompts which begin alike meet in the prefix cache."""
+        """The unfinished lines, sorted by prompt so that those with a common prefix hit the prefix cache."""
         todo = [line for line in range(len(self._lines)) if line not in self._lease.results]
         return sorted(
             todo, key=lambda line: str([self._lines[line].body.get(name) for name in _PROMPT_FIELDS])
         )
 
-    async def _start_in_company(self, group: asyncio.TaskGroup, lines: list[int]) -> None:
+    async def _start_shared(self, group: asyncio.TaskGroup, lines: list[int]) -> None:
         await self._charge(None, lines)
         for line in lines:
             await self._slots.wait_for_slot()
@@ -144,14 +148,14 @@ class Rounds:
                 return
             self._slots.start(group, self._answer(line))
 
-    async def _run_apart(self, group: asyncio.TaskGroup, lines: list[int], width: int) -> None:
-        """With the worker to themselves, so that no other shard's line can be the killer."""
+    async def _run_isolated(self, group: asyncio.TaskGroup, lines: list[int], width: int) -> None:
+        """Run `lines` with nothing else on the worker, so that a crash cannot come from another shard."""
         await self._slots.wait_until_empty()
         await self._charge(width, lines)
         await asyncio.wait([self._slots.start(group, self._answer(line)) for line in lines])
         if all(line in self._lease.results for line in lines):
             self._lease.blame = self._lease.blame.widened(self._slots.width)
-            await self._lease.save()  # before another shard's turn can kill us with the charge standing
+            await self._lease.save()  # store the cleared strike before another shard can crash the worker
 
     async def _charge(self, width: int | None, lines: list[int]) -> None:
         self._before_charge, self._last_failure = self._lease.blame, ""
@@ -171,7 +175,7 @@ class Rounds:
         except Exception as error:
             unforeseen = not isinstance(error, ApiError)
             self._last_failure = "" if unforeseen else f" The last time: {error}"
-            # It may only have shared a step with the guilty line. A later round will tell.
+            # Another line in the same engine step may have caused this, so retry it in a later round.
             log.warning("Line %d of the shard will be tried again: %s", line, error, exc_info=unforeseen)
 
     def _add(self, result: Result) -> None:

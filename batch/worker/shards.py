@@ -1,4 +1,4 @@
-"""One shard message, from the claim to the sealed result or the hand-off."""
+"""Handles one shard message: takes the lease, runs the lines, then seals the shard or queues it again."""
 
 import asyncio
 import logging
@@ -22,8 +22,8 @@ from emberline.service import Service
 log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 5
-_SAVE_SECONDS_PER_SHARD = 3  # keeps a worker's calls a minute level, however many shards it holds
-_SOLE_SAVE_SECONDS = 0.5  # somebody is watching the progress bar
+_SAVE_SECONDS_PER_SHARD = 3  # keeps a worker's rate of writes constant, however many shards it holds
+_SOLE_SAVE_SECONDS = 0.5  # a local run saves often, to keep its progress bar moving
 _WRONG_MODEL_SECONDS = 10
 
 
@@ -49,7 +49,7 @@ class ShardRunner:
     async def handle(
         self, message: RunShard, deadline: float, on_all_started: Callable[[], None]
     ) -> float | None:
-        """None when the message is dealt with, else the seconds after which it should come again."""
+        """Returns None if the message can be deleted, or else the seconds until it should be redelivered."""
         work = await in_thread(self._look_up, message)
         if work is None:
             return None
@@ -60,7 +60,8 @@ class ShardRunner:
         # In an outage every shard fails at once, and queueing the next first would queue them all.
         if not (queues_late := self._met_outage):
             await in_thread(queue_next)
-        await self._service.backend.wait_until_ready()  # first: a model that cannot load is no line's fault
+        # Wait before taking the lease, so that no line gets a strike for a model that cannot load.
+        await self._service.backend.wait_until_ready()
         if wait := await in_thread(self._read_unless_leased, work.log):
             return wait
         lines = await in_thread(work.ledger.lines, work.manifest, message.shard)
@@ -74,13 +75,14 @@ class ShardRunner:
         elif wait := self._lease_left(work.log.last.claimed_until):
             return wait
         else:
-            await in_thread(self._storage.send, message)  # a fresh one, since receives are rationed
+            # Send a new message, because SQS limits how often one is received before it is dead-lettered.
+            await in_thread(self._storage.send, message)
         return None
 
     def _look_up(self, message: RunShard) -> _Assignment | None:
         ledger = Ledger(self._storage.store, message.batch_id)
         if ledger.verdict():
-            return None  # whoever decided it closes the shards
+            return None  # the batch is ending, and `advance` closes its remaining shards
         order, manifest = ledger.order(), ledger.manifest()
         if order is None or manifest is None or message.shard >= manifest.shards:
             return None
@@ -97,7 +99,7 @@ class ShardRunner:
         )
 
     def _read_unless_leased(self, shard_log: ShardLog) -> float:
-        """Returns what is left of another worker's claim."""
+        """Read the log unless another worker holds the lease. Returns the seconds left on it, or 0."""
         if wait := self._lease_left(shard_log.peek().claimed_until):
             return wait
         shard_log.catch_up()
@@ -138,12 +140,12 @@ class ShardRunner:
     def _seal(self, work: _Assignment, lines: list[Line]) -> None:
         work.log.seal(lines)
         shards = work.manifest.shards
-        if shards == 1:  # too little to join to be worth another wait in the queue
+        if shards == 1:  # joining one shard is quick, so do it now instead of queueing a message
             try:
                 advance(self._storage, work.order.id)
             except Exception:  # once there is a verdict, a repeat of this message does nothing
                 self._storage.send(Advance(batch_id=work.order.id))
                 raise
-        # The last shard is the cheap test, which spares most shards the listing of all.
+        # Check the last shard first: that is cheap, and usually avoids listing the tallies of all shards.
         elif is_sealed(work.ledger, shards - 1) and not read_progress(work.ledger).unsealed(shards):
             self._storage.send(Advance(batch_id=work.order.id))

@@ -1,4 +1,4 @@
-"""The batch worker: handles each queue message, whether it polled for it or Lambda delivered it."""
+"""The batch worker, which handles messages that it polls or Lambda delivers, and the loops that run it."""
 
 import asyncio
 import logging
@@ -32,7 +32,7 @@ _PAUSE_AFTER_FAULT_SECONDS = 2
 
 
 class Worker:
-    """A `sole` worker knows that all others are dead: it ignores their claims."""
+    """A `sole` worker, as in a local run, is the only one alive, so it ignores other workers' leases."""
 
     def __init__(
         self, storage: Storage, service: Service, stopping: asyncio.Event, *, sole: bool = False
@@ -60,7 +60,7 @@ class Worker:
         """True if the message may be deleted. `on_room` is called once the worker could take another."""
         keep_hidden = asyncio.create_task(self._keep_hidden(delivery))
         again_in: float | None = min(_RETRY_SECONDS, self._storage.settings.lease_seconds)
-        with logs.fields():  # which `_act` fills in
+        with logs.fields():  # `_act` adds the batch id and the shard
             try:
                 again_in = await self._act(delivery.body, deadline, on_room)
             except* Unavailable as outage:
@@ -127,7 +127,7 @@ class Worker:
 
     @asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
-        """So that no line and no other file can be the killer."""
+        """Keep all other work off the worker, so that only the file being planned can cause a crash."""
         async with self._slots.turn, AsyncExitStack() as slots:
             await self._slots.wait_until_empty()
             for _ in range(_JOBS_AT_ONCE):
@@ -152,7 +152,7 @@ class Worker:
     async def _hide(self, delivery: Delivery, seconds: int) -> None:
         try:
             await in_thread(delivery.queue.hide, delivery.receipt, seconds)
-        except Exception as error:  # it only costs a repeat, or a longer wait
+        except Exception as error:  # at worst, the message is delivered twice or late
             log.warning("A message could not be hidden: %s", error)
 
 
