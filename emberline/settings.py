@@ -136,7 +136,7 @@ class Settings(BaseSettings):
     @classmethod
     def _normalize_prefixes(cls, prefixes: tuple[str, ...]) -> tuple[str, ...]:
         if not all(re.match("s3://[^/]", prefix) for prefix in prefixes):
-            raise ValueError("each must look like s3://bucket/prefix/")
+            raise ValueError("each prefix must look like s3://bucket/prefix/")
         # Without a trailing slash, s3://data would also allow s3://data-private.
         return tuple(prefix.rstrip("/") + "/" for prefix in prefixes)
 
@@ -145,7 +145,7 @@ class Settings(BaseSettings):
     def _normalize_origins(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         origins = tuple(origin.lower().removesuffix("/") for origin in given)
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin) for origin in origins):
-            raise ValueError("each must look like https://example.com, with no path, or be *")
+            raise ValueError("each origin must look like https://example.com, with no path, or be *")
         return origins
 
     @field_validator("chat_template")
@@ -159,24 +159,24 @@ class Settings(BaseSettings):
             return Path(given).expanduser().read_text(encoding="utf-8-sig")
         except OSError as error:
             raise ValueError(
-                f"it is no Jinja text, and no file that can be read ({error.strerror})"
+                f"give Jinja text or a readable file; opening it as a file failed ({error.strerror})"
             ) from None
 
     @field_validator("api_key")
     @classmethod
     def _refuse_blank_key(cls, key: SecretStr | None) -> SecretStr | None:
         if key is not None and not _split_keys(key):
-            raise ValueError("the key is blank")
+            raise ValueError("the key is blank; give a key, or leave the setting unset")
         return key
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.upstream_url and self.gpu_function:
-            raise ValueError("set EMBERLINE_UPSTREAM_URL or EMBERLINE_GPU_FUNCTION, and not both")
+            raise ValueError("set EMBERLINE_UPSTREAM_URL or EMBERLINE_GPU_FUNCTION, but not both")
         if self.store.startswith("s3://") and not self.queue_url:
             raise ValueError("a store on S3 needs an SQS queue: set EMBERLINE_QUEUE_URL")
         if self.work_queue_url and not self.queue_url:
-            raise ValueError("EMBERLINE_WORK_QUEUE_URL needs EMBERLINE_QUEUE_URL beside it")
+            raise ValueError("EMBERLINE_WORK_QUEUE_URL is a second queue: set EMBERLINE_QUEUE_URL too")
         return self
 
     @property
@@ -208,6 +208,7 @@ def short_key_warning(keys: list[str]) -> str | None:
     if len(keys) == 1:
         return f"SHORT API KEY: it has under {_MIN_KEY_CHARS} characters, and could be guessed. {advice}"
     return (
-        f"SHORT API KEY: commas and line breaks divide it into {len(keys)} keys, any of which lets a caller "
-        f"in. Under {_MIN_KEY_CHARS} characters, and so easy to guess: key {', '.join(places)}. {advice}"
+        f"SHORT API KEY: commas and line breaks split the value into {len(keys)} keys, and any one of them "
+        f"grants access. Keys under {_MIN_KEY_CHARS} characters are easy to guess. "
+        f"Too short: key {', '.join(places)}. {advice}"
     )
