@@ -30,7 +30,7 @@ def bake(settings: Settings, out: str) -> None:
         if strays := sorted((list_folder(folder, "**/*") if folder else list_s3(out)).keys() - files.keys()):
             # Another model's weights could be loaded in place of these.
             raise SetupError(
-                f"{out} holds files of something else, such as {strays[0]}. Choose an empty place."
+                f"{out} already holds other files, such as {strays[0]}. Choose an empty folder or prefix."
             )
         files[CONFIG] = files.pop(CONFIG)  # copied last, so that an unfinished first bake has no config
         if folder:

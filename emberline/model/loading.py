@@ -54,11 +54,14 @@ def _load(settings: Settings) -> LoadedModel:
 def _reason(error: Exception) -> str:
     text = " ".join(str(error).split())
     if "trust_remote_code" in text:
-        return "it brings code of its own. If you trust that code, pass --trust-remote-code."
+        return "it needs to run its own Python code. If you trust that code, pass --trust-remote-code."
     if "gated repo" in text:
         return "it is gated. Accept its terms on the Hugging Face hub, and set HF_TOKEN."
     if "not a valid model identifier" in text or "Repository Not Found" in text:
-        return "it is no folder, and the hub has no model of that name. A private one needs HF_TOKEN."
+        return (
+            "it is not a local folder, and the hub has no model of that name. "
+            "Check the spelling, or set HF_TOKEN if the model is private."
+        )
     return text[:500]
 
 

@@ -48,7 +48,7 @@ def check_whole(model: str, folder: Path) -> None:
         shards = _read(folder / "model.safetensors.index.json").get("weight_map", {})
         paths = [folder / name for name in sorted(set(shards.values()))]
     if absent := [path for path in paths if not path.exists()]:
-        raise unloadable(model, f"its weights lack the file {absent[0].name}.")
+        raise unloadable(model, f"its weights lack the file {absent[0].name}. Download the model again.")
     layers = config.get("num_hidden_layers") or config.get("n_layer")
     if isinstance(layers, int) and str(config.get("model_type")).startswith(_STACKED):
         names = [name for path in paths for name in _tensor_names(model, path)]
@@ -98,7 +98,7 @@ def _other_task(folder: Path, config: dict[str, Any]) -> str | None:
         return None
     if name := next(filter(_OTHER_TASKS.search, config.get("architectures") or []), None):
         return (
-            f"it is a {name}, which neither generates text nor is saved to embed it. "
+            f"it is a {name}, which neither generates text nor produces embeddings. "
             "Name a chat model or a sentence-transformers model; rerankers and classifiers are not served."
         )
     return None
@@ -118,4 +118,6 @@ def _tensor_names(model: str, path: Path) -> list[str]:
         with safe_open(path, framework="numpy") as file:
             return list(file.keys())
     except SafetensorError as error:
-        raise unloadable(model, f"{path.name} is damaged or cut short ({error}).") from error
+        raise unloadable(
+            model, f"{path.name} is damaged or cut short ({error}). Download it again."
+        ) from error

@@ -120,7 +120,10 @@ def _download_from_s3(url: str) -> Path:
     names = [name for name in files if not (folder / name).exists()]
     needed, free = sum(files[name].size for name in names), shutil.disk_usage(folder).free
     if needed > free:
-        raise SetupError(f"{url} needs {needed >> 20} MB in {folder.parent}, which has {free >> 20} MB free.")
+        raise SetupError(
+            f"{url} needs {needed >> 20} MB in {folder.parent}, which has {free >> 20} MB free. "
+            "Free some space, or set TMPDIR to a folder on a larger disk."
+        )
 
     def download(name: str) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -39,7 +39,8 @@ def check_weights_fit(needed: int, settings: Settings, device: torch.device) -> 
     """Checks before loading, because running out of host memory kills the process without an error."""
     if needed > (free := hardware.free_bytes(device)):
         raise SetupError(
-            f"The model {settings.model!r} needs {needed // MIB} MB, and {device} has {free // MIB} MB free."
+            f"The model {settings.model!r} needs {needed // MIB} MB, and {device} has {free // MIB} MB free. "
+            "Use a smaller model, or provide more memory."
         )
 
 
@@ -54,7 +55,10 @@ def size_kv_pool(
     """Returns the engine's limits, and a context length at which any one sequence fits in the pool."""
     wanted = settings.context_length or native_context
     if wanted > native_context:
-        raise SetupError(f"A context length of {wanted} is more than the model's {native_context} tokens.")
+        raise SetupError(
+            f"A context length of {wanted} is more than the model's {native_context} tokens. "
+            "Lower --context-length."
+        )
     on_cpu = device.type == "cpu"
     block_bytes = shape.numbers_per_token * dtype.itemsize * Limits.block_tokens
     context_blocks = -(-wanted // Limits.block_tokens)

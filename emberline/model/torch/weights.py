@@ -152,7 +152,7 @@ def read_into(tensors: dict[str, torch.Tensor], paths: list[Path]) -> None:
         with piece.path.open("rb") as file:
             file.seek(piece.offset)
             if file.readinto(data.numpy()) != len(data):
-                raise OSError(f"{piece.path.name} ends too soon")
+                raise OSError(f"{piece.path.name} is shorter than its header says. Download it again.")
         piece.target.copy_(data.view(piece.stored_as).to(piece.target.device))
 
     with ThreadPoolExecutor(_READERS) as readers:

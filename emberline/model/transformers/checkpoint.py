@@ -57,7 +57,9 @@ def read_model(kind: Any, source: str | Path, config: Any, *, headless: bool = F
     except RuntimeError as error:
         if "conversion of the weights" not in str(error):
             raise
-        raise ValueError("tensors that belong together, such as its experts', do not fit.") from error
+        raise ValueError(
+            "tensors that must be merged, such as its experts', are missing or mis-shaped."
+        ) from error
     missing = [name for name in report["missing_keys"] if not (headless and name.startswith("pooler."))]
     unused = [name for name in report["unexpected_keys"] if not _is_spare(name, config, method)]
     if headless:

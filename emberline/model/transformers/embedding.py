@@ -92,7 +92,7 @@ def load_embedder(
     )
     stages = [_stage(source, kind, folder) for kind, folder in modules if kind != "Transformer"]
     if all(kind != "Pooling" for kind, _ in modules):
-        raise ValueError("its modules.json has no Pooling module, so it makes no embedding of a text.")
+        raise ValueError("its modules.json has no Pooling module, so it cannot embed a whole text.")
     runner = EmbeddingRunner(model.to(device), stages)
     native = min(kv_cache.context_length(model.config), tokenizer.model_max_length)
     reading = read_json(source, "sentence_bert_config.json") or {}

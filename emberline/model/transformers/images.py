@@ -30,7 +30,8 @@ def read_images(urls: list[str]) -> list[Image.Image]:
     except Image.DecompressionBombError:
         raise invalid("messages", f"the images hold more than {MAX_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError, EOFError):
-        raise invalid("messages", f"an image is no whole {', '.join(_FORMATS)} file in base64") from None
+        why = f"an image's data URL holds no whole image. Send one of {', '.join(_FORMATS)} in base64"
+        raise invalid("messages", why) from None
 
 
 def _open(url: str) -> Image.Image:
@@ -47,7 +48,7 @@ def _checked_pixels(image: Image.Image) -> int:
     pixel_bytes = {"WEBP": 16, "PNG": 4, "GIF": 4}.get(image.format or "", 2 * len(image.getbands()))
     pixels, most = image.width * image.height, MAX_DECODER_BYTES // pixel_bytes
     if most < pixels <= MAX_PIXELS:
-        raise invalid("messages", f"a {image.format} image in {image.mode} holds at most {most:,} pixels")
+        raise invalid("messages", f"a {image.format} image in {image.mode} may have at most {most:,} pixels")
     return pixels
 
 

@@ -87,7 +87,7 @@ class ImageReader:
         """Processes each image alone, since a processor cannot predict the size of its output."""
         alone = (self._processor.image_processor([part["image"]], return_tensors="pt") for part in parts)
         if any(size > MAX_INPUT_BYTES for size in accumulate(map(_bytes_in, alone))):
-            why = f"this model makes more than {MAX_INPUT_BYTES >> 20} MiB of these images, so send fewer"
+            why = f"the model would hold more than {MAX_INPUT_BYTES >> 20} MiB of these images, so send fewer"
             raise invalid("messages", why)
 
     def _marker_in(self, arguments: dict[str, Any]) -> str | None:
