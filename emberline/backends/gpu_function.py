@@ -76,7 +76,7 @@ class _Invoker(httpx2.AsyncBaseTransport):
                 return self._lambda.invoke_with_response_stream(FunctionName=self._function, Payload=payload)
             except ClientError as error:
                 if aws.error_code(error) in _NOT_AWAKE:
-                    reason = "it is waking up or has no room, which can take minutes."
+                    reason = "it is waking up or at capacity. Try again in a few minutes."
                     raise httpx2.ConnectError(reason) from error
                 if error.response["ResponseMetadata"]["HTTPStatusCode"] == 413:
                     reason = "The request is too large for a Lambda call. Use a batch."

@@ -66,12 +66,12 @@ class Engine:
                 "A step of %d tokens ran out of memory: %s", sum(each.width for each in chunks), error
             )
             if not self.scheduler.shrink(chunks):
-                self._fail(chunks[0], "The model ran out of memory on this request, even when it ran alone.")
+                self._fail(chunks[0], "The model ran out of memory on this request alone. Shorten it.")
             return
         except Exception as error:
             log.exception("A step failed")
             for chunk in chunks:
-                self._fail(chunk, f"The model failed on a step that held this request: {error}")
+                self._fail(chunk, f"The model failed while computing this request: {error}")
             with suppress(OutOfMemory):  # running out of memory does not mean that the model is broken
                 self.probe()
             return

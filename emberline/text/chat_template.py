@@ -115,14 +115,14 @@ class ChatFormat:
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         if taken := self._reserved & request.chat_template_kwargs.keys():
-            raise invalid("chat_template_kwargs", f"{min(taken)!r} is no variable of the template")
+            raise invalid("chat_template_kwargs", f"{min(taken)!r} is reserved and cannot be set here")
         variables: dict[str, Any] = {}
         if request.is_guided:
             variables["enable_thinking"] = False  # the grammar does not allow reasoning
         if effort := request.reasoning_effort:
             has_switch = "reasoning_effort" in self._template or "enable_thinking" in self._template
             if effort != "none" and not (self._thinks or has_switch):
-                raise unsupported("reasoning_effort", "needs a model that thinks, which this is not")
+                raise unsupported("reasoning_effort", "needs a reasoning model, and this model is not one")
             variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
         return variables | request.chat_template_kwargs
 

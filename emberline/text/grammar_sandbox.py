@@ -99,7 +99,7 @@ def _try(line: bytes) -> str:
     if fault := _DEATHS.get(-child.returncode):
         return fault
     if is_new:  # it was killed or could not start, which says nothing about the grammar
-        raise Unavailable(f"The process that tries grammars ended with status {child.returncode}.")
+        raise Unavailable(f"The grammar checker exited with status {child.returncode}. Try again.")
     return _try(line)
 
 
@@ -115,4 +115,4 @@ def _start_child() -> "subprocess.Popen[bytes]":
             start_new_session=True,  # so that Ctrl-C reaches only the server
         )
     except OSError as error:
-        raise Unavailable(f"The process that tries grammars cannot be started: {error}") from error
+        raise Unavailable(f"The grammar checker's process cannot be started: {error}") from error

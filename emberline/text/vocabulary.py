@@ -47,7 +47,7 @@ class Vocabulary:
 
     def encode_gap(self, prefix: str, suffix: str) -> list[int]:
         if self._fill_ids is None:
-            raise unsupported("suffix", "needs a model with fill-in-the-middle tokens, which this is not")
+            raise unsupported("suffix", "needs a model with fill-in-the-middle tokens, which this one lacks")
         before, between, after = self._fill_ids
         head, tail = self.encode(prefix, plain=True), self.encode(suffix, plain=True)
         return [*self.start, before, *head, between, *tail, after]

@@ -107,7 +107,7 @@ class BuiltinBackend(Backend):
 
     def _give_up(self, error: BaseException) -> None:
         if self.is_ready:
-            log.critical("The engine cannot go on. %s", error, exc_info=error)
+            log.critical("The engine has failed, so the process will exit. %s", error, exc_info=error)
         else:
             reason = _why_not_loaded(error, self._settings.model)
             log.critical("%s", reason or "The model cannot be loaded.", exc_info=None if reason else error)

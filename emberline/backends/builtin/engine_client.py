@@ -122,9 +122,8 @@ class EngineClient:
 
     def check_id(self, token: int, param: str) -> None:
         if token >= self._model.vocabulary_size:
-            raise invalid(
-                param, f"it names token {token}, but the model's end at {self._model.vocabulary_size - 1}"
-            )
+            highest = self._model.vocabulary_size - 1
+            raise invalid(param, f"it names token {token}, but the model's highest token id is {highest}")
 
     @contextmanager
     def running(self, sequences: list[Sequence]) -> Iterator[TokenStream]:
