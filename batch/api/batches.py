@@ -66,13 +66,14 @@ class Batches:
         earlier, batch = self._order(batch_id), self.get(batch_id)
         if not batch.error_file_id:
             reason = "has no failed lines" if batch.has_ended else "has not ended yet"
-            raise Conflict(f"The batch {reason}.", code="nothing_to_retry")
+            raise Conflict(f"The batch {reason}, so there is nothing to retry.", code="nothing_to_retry")
         if (served := self._storage.settings.names.id) != batch.model:
             message = f"The batch ran on {batch.model}, so {served} cannot answer the rest of it."
-            raise Conflict(message, code="model_not_found")
+            raise Conflict(f"{message} Retry it with the original model.", code="model_not_found")
         Files(self._storage).get(batch.error_file_id, "error_file_id")
         if not earlier.source.store(self._storage).stat(earlier.source.key):
-            raise NotFound("The batch's input is gone.", param="input_file_id", code="file_not_found")
+            message = "The batch's input no longer exists. Submit the failed lines as a new batch."
+            raise NotFound(message, param="input_file_id", code="file_not_found")
         order = new_order(
             self._storage,
             earlier.input_file_id,

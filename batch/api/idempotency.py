@@ -50,7 +50,8 @@ def _key(name: tuple[str, ...]) -> str:
 
 def _check_fingerprint(order: Order, fingerprint: str | None, name: tuple[str, ...]) -> Order:
     if order.fingerprint != fingerprint:
-        raise Conflict(f"{name[-1]!r} was already used for a different request.", code="id_reused")
+        message = f"{name[-1]!r} was already used for a different request. Use a new id or idempotency key."
+        raise Conflict(message, code="id_reused")
     return order
 
 

@@ -16,7 +16,7 @@ def find_input(storage: Storage, name: str, param: str) -> InputLocation:
         return InputLocation(key=content_key(file.id), name=file.filename)
     source = _allowed(storage, name)
     if source is None or not is_safe_key(source.key):
-        message = f"{name!r} is outside the store's inbox and EMBERLINE_INPUT_PREFIXES."
+        message = f"{name!r} is outside the store's inbox and EMBERLINE_INPUT_PREFIXES. Move it into one."
         raise Forbidden(message, param=param, code="input_not_allowed")
     stat = source.store(storage).stat(source.key)
     if stat is None:

@@ -47,7 +47,8 @@ def start_inbox_batch(storage: Storage, event: InboxEvent) -> None:
     if not key.startswith(INBOX) or key.endswith("/"):
         return  # the store's own writes, or a folder made in the console
     if not is_safe_key(key) or len(key.encode()) > _LONGEST_DROP_NAME:
-        raise InvalidRequest(f"The name {key!r} cannot be repeated under {OUTBOX}.", code="invalid_name")
+        message = f"The name {key!r} is too long or not safe to use as a key under {OUTBOX}. Rename the file."
+        raise InvalidRequest(message, code="invalid_name")
     order = new_order(storage, url, InputLocation(key=key, name=key, etag=event.etag), recipe=Recipe())
     order = order.model_copy(update={"outbox": f"{OUTBOX}{key.removeprefix(INBOX)}/{order.id}/"})
     launch(storage, claim_name(storage, order, "drop", event.sequencer, key))

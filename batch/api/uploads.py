@@ -94,9 +94,8 @@ class Uploads:
                 raise InvalidRequest(f"{what}.", param="part_ids")
             size += stat.size
         if size != promised:
-            raise InvalidRequest(
-                f"The parts hold {size} bytes, not the {promised} announced.", param="part_ids"
-            )
+            message = f"The parts hold {size} bytes, not the {promised} in 'bytes'. List every part once."
+            raise InvalidRequest(message, param="part_ids")
         return [_key(upload_id, part) for part in parts]
 
 

@@ -23,9 +23,10 @@ FEWEST_LINES, MOST_LINES, GROWTH = 64, 500, 8
 _MOST_SHARD_BYTES = 4 * 2**20
 _UNREADABLE = Fault(
     "unreadable_file",
-    f"Read alone {STRIKES_ALONE} times, the file always failed, killed its worker or ran out of time.",
+    f"The file was read {STRIKES_ALONE} times on an otherwise idle worker, and each time it failed, crashed "
+    "the worker or timed out. Split it, or save it in another format.",
 )
-_NEVER_READ = Fault("batch_cancelled", "The batch was cancelled after an attempt to read its file had died.")
+_NEVER_READ = Fault("batch_cancelled", "The batch was cancelled after a failed attempt to read its file.")
 
 
 def plan(storage: Storage, ledger: Ledger, order: Order) -> Manifest | None:
@@ -95,9 +96,8 @@ class _Cut:
             elif not self.faults:
                 size = len(to_json(item))
                 if (total := total + size) > 2 * MAX_FILE_BYTES:  # gzip and templates make files grow
-                    self.faults.append(
-                        Fault("file_too_large", f"The requests pass {2 * MAX_FILE_BYTES:,} bytes.")
-                    )
+                    message = f"The requests add up to over {2 * MAX_FILE_BYTES:,} bytes. Split the file."
+                    self.faults.append(Fault("file_too_large", message))
                     return
                 yield item, size
 
@@ -115,7 +115,7 @@ class _Cut:
 def _rows(storage: Storage, order: Order) -> Iterator[Row | Fault]:
     stat = order.source.store(storage).stat(order.source.key)
     if stat and stat.size > MAX_FILE_BYTES:  # a file dropped in the inbox has had no size check yet
-        yield Fault("file_too_large", f"The file is over the limit of {MAX_FILE_BYTES:,} bytes.")
+        yield Fault("file_too_large", f"The file is over the limit of {MAX_FILE_BYTES:,} bytes. Split it.")
     elif order.recipe is None:
         with order.source.open(storage) as stream:
             yield from read_jsonl(stream)

@@ -124,4 +124,4 @@ def _logging_errors(batch_id: str) -> Iterator[None]:
         try:
             yield
         except Exception:
-            log.exception("The sweep could not tend a batch")
+            log.exception("The sweep failed on this batch, and will try it again next time")

@@ -38,7 +38,9 @@ def check_lines(rows: Iterable[Row | Fault], endpoint: str, names: ModelNames) -
         seen.execute("CREATE TABLE ids (id BLOB PRIMARY KEY, line INTEGER) WITHOUT ROWID")
         for count, row in enumerate(rows, start=1):
             if count > MAX_LINES:
-                yield Fault("too_many_lines", f"A batch holds at most {MAX_LINES:,} lines.", row.line)
+                yield Fault(
+                    "too_many_lines", f"A batch holds at most {MAX_LINES:,} lines. Split it.", row.line
+                )
                 return
             if isinstance(row, Fault):
                 yield row
@@ -78,7 +80,7 @@ def _check_target(row: Row, endpoint: str, names: ModelNames) -> Fault | None:
     if row.fields["url"] != endpoint:
         return _fault(row, "invalid_url", "url", f"has a 'url' other than the batch's endpoint, {endpoint}")
     if body.get("stream") in (True, "true"):
-        return _fault(row, "streaming_unsupported", "body.stream", "asks for a stream")
+        return _fault(row, "streaming_unsupported", "body.stream", "sets 'stream', which batches forbid")
     try:
         names.resolve(str(body.get("model") or "")[:200])
     except NotFound as error:

@@ -23,7 +23,7 @@ def content_key(file_id: str) -> str:
 
 def check_size(size: int, param: str) -> None:
     if size > MAX_FILE_BYTES:
-        message = f"The file is over the limit of {MAX_FILE_BYTES:,} bytes."
+        message = f"The file is over the limit of {MAX_FILE_BYTES:,} bytes. Split it."
         raise InvalidRequest(message, param=param, code="file_too_large")
 
 

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _PROMPT_FIELDS = ("messages", "prompt", "instructions", "input")
 _FAILED_ALONE = (
-    f"Run alone {STRIKES_ALONE} times, this line always failed, killed its worker or ran out of time."
+    f"This line ran alone {STRIKES_ALONE} times and always failed, killed its worker or ran out of time."
 )
 
 

@@ -115,7 +115,7 @@ class Worker:
                 await in_thread(self._do_job, message)
         except InvalidRequest as error:
             key = await in_thread(reject_message, self._storage, body, error)
-            log.warning("Set a message aside as %s: %s", key, error.code)
+            log.warning("Rejected a message, and saved it with the reason at %s: %s", key, error.code)
         return None
 
     def _attempts_to_plan(self, message: Message) -> Attempts:
@@ -153,7 +153,7 @@ class Worker:
         try:
             await in_thread(delivery.queue.hide, delivery.receipt, seconds)
         except Exception as error:  # at worst, the message is delivered twice or late
-            log.warning("A message could not be hidden: %s", error)
+            log.warning("A message's visibility timeout could not be set: %s", error)
 
 
 def work_until_signalled(storage: Storage, service: Service) -> None:
