@@ -87,7 +87,7 @@ class _Deployment:
             say(self._memory_advice())
         for image in self.options.given_images:
             if (parts := ECR_IMAGE.fullmatch(image)) and parts["region"] != self.account.region:
-                raise SetupError(f"Lambda needs the image in {self.account.region}, and {image} is not.")
+                raise SetupError(f"Lambda needs the image in {self.account.region}. Copy {image} there.")
         if not self.options.image:
             self.checkout = images.find_checkout()
             images.check_engine()
@@ -124,7 +124,7 @@ class _Deployment:
     def _check_keys(self, secret: str | None) -> None:
         """Warns of short API keys. The stack generates a long one, but the user may have replaced it."""
         if warning := short_key_warning(self.settings.api_keys):
-            say(f"WARNING, of EMBERLINE_API_KEY, which a deployment does not use. {warning}")
+            say(f"WARNING about EMBERLINE_API_KEY, which a deployment does not use. {warning}")
         if not secret:
             return
         try:
@@ -135,7 +135,7 @@ class _Deployment:
             return
         deployed = self.settings.model_copy(update={"api_key": SecretStr(text)})
         if warning := short_key_warning(deployed.api_keys):
-            say(f"WARNING, of the secret {secret}. {warning}")
+            say(f"WARNING about the secret {secret}. {warning}")
 
     def _choose_zones(self, gpu: Gpu) -> list[str]:
         offered = self.account.zones_with(gpu)

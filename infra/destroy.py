@@ -14,7 +14,7 @@ def destroy(name: str, *, delete_data: bool, confirm: Callable[[str], bool]) -> 
     doomed = [stack for template in ("cpu", "gpu", "images") if (stack := stacks.find(template))]
     storage = stacks.find("storage")
     if not (doomed or storage):
-        raise SetupError(f"There is no deployment named {name!r} in the {account}.")
+        raise SetupError(f"There is no deployment named {name!r} in the {account}. Check --name.")
     bucket = storage.outputs.get("Bucket") if storage else None
     if storage and delete_data:
         doomed.append(storage)  # last, when nothing writes to it any more
@@ -27,7 +27,7 @@ def destroy(name: str, *, delete_data: bool, confirm: Callable[[str], bool]) -> 
             _empty(bucket)
         stacks.delete(stack)
     if bucket and not delete_data:
-        print(f"The data is still in s3://{bucket}. A new deploy takes it up, and --delete-data deletes it.")
+        print(f"The data is still in s3://{bucket}. A new deploy reuses it, and --delete-data deletes it.")
 
 
 def _empty(bucket: str) -> None:

@@ -58,5 +58,5 @@ def push(tag: str, repository: str) -> str:
 def _docker(*arguments: str, **options: Any) -> str:
     result = subprocess.run(["docker", *arguments], text=True, **options)
     if result.returncode:
-        raise EmberlineError(f"`docker {arguments[0]}` failed, for the reason that it printed.")
+        raise EmberlineError(f"`docker {arguments[0]}` failed. See its output above for the reason.")
     return str(result.stdout or "")

@@ -98,7 +98,7 @@ def _place_weights(
 
 def _why_not_in_image(model_size: ModelSize, options: Options, settings: Settings, room: int) -> str | None:
     if not options.image and (settings.model_is_folder or settings.model.startswith("s3://")):
-        return "a build fetches them from the hub"
+        return "a build can only fetch them from the Hugging Face Hub"
     if model_size.stored > room:
         return f"it has room for {room // GB} GB"
     if max(model_size.file_bytes) > _LARGEST_FILE_IN_IMAGE:

@@ -153,7 +153,10 @@ def readable(partition: str, places: Iterable[str]) -> str:
 def check_places(places: Iterable[str]) -> None:
     for place in places:
         if special := re.search(r"[*?$,]", place):
-            raise SetupError(f"{place!r} cannot be granted to a role, where {special[0]!r} has a meaning.")
+            raise SetupError(
+                f"Access to {place!r} cannot be granted, because {special[0]!r} has a meaning in the role's "
+                "policy. Use a prefix without it."
+            )
 
 
 def _as_text(value: object) -> str:

@@ -70,7 +70,9 @@ async def _report(invocation: Invocation, error: Exception) -> None:
     try:
         await invocation.fail(error)
     except Exception as refusal:  # this call has timed out, but the process must keep serving the others
-        log.warning("Lambda no longer takes a reply to %s: %s", invocation.aws_request_id, refusal)
+        log.warning(
+            "Could not report the failure of call %s to Lambda: %s", invocation.aws_request_id, refusal
+        )
 
 
 class StreamedCall:

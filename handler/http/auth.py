@@ -57,7 +57,7 @@ def with_secret_key(settings: Settings) -> Settings:
         secret = aws.client("secretsmanager").get_secret_value(SecretId=settings.api_key_secret)
     settings = settings.model_copy(update={"api_key": SecretStr(secret.get("SecretString", ""))})
     if not settings.api_keys:
-        raise SetupError("The secret that EMBERLINE_API_KEY_SECRET names is blank.")
+        raise SetupError("The secret that EMBERLINE_API_KEY_SECRET names is blank. Store an API key in it.")
     return settings
 
 

@@ -99,7 +99,8 @@ class _Body:
                 message = await self._receive()
         except TimeoutError:
             raise RequestTimeout(
-                f"No more of the body came for {self._timeout} s.", code="body_stalled"
+                f"No more of the body came for {self._timeout} s. Send the request again.",
+                code="body_stalled",
             ) from None
         self._has_more = message.get("more_body", False)
         return message
@@ -138,4 +139,5 @@ def _too_deep(unescaped: bytes) -> InvalidRequest:
 
 
 def _too_many_values() -> TooLarge:
-    return TooLarge(f"The body holds more than {MAX_VALUES:,} JSON values.", code="request_too_large")
+    message = f"The body holds more than {MAX_VALUES:,} JSON values. Split it into smaller requests."
+    return TooLarge(message, code="request_too_large")

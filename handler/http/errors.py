@@ -30,7 +30,8 @@ def as_api_error(error: Exception) -> ApiError:
 
 def body_too_large(scope: Scope) -> TooLarge:
     limit = scope[MAX_BODY_SIZE_SCOPE_KEY]
-    return TooLarge(f"The body is over the limit of {limit:,} bytes.", code="request_too_large")
+    message = f"The body is over the limit of {limit:,} bytes. Split it into smaller requests."
+    return TooLarge(message, code="request_too_large")
 
 
 def upload_failed(error: OSError) -> Unavailable:

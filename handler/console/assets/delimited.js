@@ -45,7 +45,7 @@ function findDelimiter(text, isTabbed) {
   if (splitting.length) return (fitting[0] ?? splitting[0]).delimiter;
   if (tried.some(({ records }) => hasTitle(records))) {
     throw new Error(
-      "The first line could be a header or a title. Remove a title; in one column, quote the cells.",
+      "The first line could be a header or a title. If it is a title, remove it. If the file has one column, put each cell in quotes.",
     );
   }
   return ONE_COLUMN;

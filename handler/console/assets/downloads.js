@@ -43,7 +43,7 @@ export async function saveCsv(batch) {
   );
   return inputs
     ? ""
-    : "The input is out of this page's reach, so rows have their custom_id in place of their columns, and failed ones may come last.";
+    : "This page cannot read the input file, so rows have their custom_id in place of their columns, and failed ones may come last.";
 }
 
 /** Each input line's cells, by custom_id. Null if the input is deleted, behind a redirect, or not JSONL. */
