@@ -33,7 +33,7 @@ class IdleTimeoutProtocol(H11Protocol):
 
     @classmethod
     def with_timeout(cls, seconds: float) -> type["IdleTimeoutProtocol"]:
-        return type(cls.__name__, (cls,), {"patience": seconds})
+        return type(cls.__name__, (cls,), {"timeout": seconds})
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)

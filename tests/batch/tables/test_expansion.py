@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from batch.client import staging
-from batch.tables.readers import input_file, parquet, read_rows
+from batch.tables.readers import input_file, parquet
 from batch.tables.recipe import Recipe
 from batch.tables.rows import Row
 from emberline.protocol.errors import InvalidRequest
@@ -29,7 +29,7 @@ from tests.batch.tables.expanding import (
     string,
     zipped,
 )
-from tests.batch.tables.samples import as_csv, as_jsonl, as_parquet, as_xlsx, opener, outline, read
+from tests.batch.tables.samples import as_csv, as_jsonl, as_parquet, as_xlsx, opener, outline, read, read_rows
 from tests.batch.tables.test_requests import requests
 from tests.support.processes import ROOT
 
