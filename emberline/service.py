@@ -2,7 +2,6 @@
 
 from emberline.backends import Backend
 from emberline.backends.builtin.backend import BuiltinBackend
-from emberline.backends.gpu_function import FallbackBackend
 from emberline.metrics import Load
 from emberline.model.spec.fingerprint import Fingerprinter
 from emberline.protocol.base import BackendRequest, Priority, Reply
@@ -80,7 +79,7 @@ def _choose_backend(settings: Settings, raise_load_errors: bool) -> Backend:
         return upstream_backend(settings, settings.upstream_url)
     if not settings.gpu_function:
         return BuiltinBackend(settings, raise_load_errors=raise_load_errors)
-    from emberline.backends.gpu_function import function_backend
+    from emberline.backends.gpu_function import FallbackBackend, function_backend
 
     with_wait = function_backend(settings, settings.gpu_function)
     if not settings.cpu_fallback:

@@ -27,6 +27,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 _LONGEST_HOLD_SECONDS = 60  # the longest that one Retry-After may delay batch lines
 _BUSY = (429, 503)  # not 504: the server began that work, and a retry would take just as long
 _BAD_GATEWAY = 502  # either the server is down, or a proxy will never pass this request
+_EVENT_STREAM = {"Content-Type": "text/event-stream"}
 _REJECTED = (400, 413, 422)
 _DOWN, _FAILED = "upstream_unavailable", "upstream_error"
 
@@ -148,8 +149,10 @@ class RelayBackend(Backend):
         return kind(f"{self._name} answered {response.status_code}: {error['message']}", code=_FAILED)
 
     async def _events(self, response: httpx2.Response, request: BackendRequest) -> Chunks:
-        response.headers["content-type"] = "text/event-stream"  # not every server labels its stream
-        async for event in httpx2.EventSource(response, max_event_size=None):
+        # Some servers neither label their stream nor end each event with a blank line.
+        spaced = (piece.replace(b"\n", b"\n\n") async for piece in response.aiter_bytes())
+        stream = httpx2.Response(200, headers=_EVENT_STREAM, content=spaced, request=response.request)
+        async for event in httpx2.EventSource(stream, max_event_size=None):
             if (data := event.data.strip()) == "[DONE]":
                 return
             if data:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from emberline.model.spec import checks
-from emberline.model.spec.files import CONFIG, download_from_hub, list_folder, list_s3, locate
+from emberline.model.spec.files import CONFIG, download_from_hub, list_folder, list_s3, locate, visible
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
@@ -24,10 +24,12 @@ def bake(settings: Settings, out: str) -> None:
         whole = source if isinstance(source, Path) else _fetch(source, Path(scratch))
         checks.check_kind(settings.model, whole)
         checks.check_whole(settings.model, whole)
-        files = {name: whole / name for name in list_folder(whole, "**/*")}
+        files = {name: whole / name for name in visible(list_folder(whole, "**/*"))}
         if CONFIG not in files:
             raise SetupError(f"There is no model at {settings.model}: it has no {CONFIG}.")
-        if strays := sorted((list_folder(folder, "**/*") if folder else list_s3(out)).keys() - files.keys()):
+        if strays := sorted(
+            visible(list_folder(folder, "**/*") if folder else list_s3(out)).keys() - files.keys()
+        ):
             # Another model's weights could be loaded in place of these.
             raise SetupError(
                 f"{out} already holds other files, such as {strays[0]}. Choose an empty folder or prefix."

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 from array import array
-from collections.abc import Awaitable
 from itertools import accumulate, islice
 from tempfile import SpooledTemporaryFile
 
@@ -22,13 +21,14 @@ MAX_VALUES = 500_000  # once parsed, a JSON value can take a hundred times its s
 MAX_FORM_BYTES = MAX_FILE_BYTES + 2**20
 
 _SPOOL_BYTES = 2**20
+_TAKES_FILES = re.compile(r"/v1/files|/v1/uploads/[^/]+/parts")
 _MOST_SEARCHED = 100_000
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, +1 opens a level and -1 closes it
 
 
 class BodyLimits:
-    """Applies FastAPI's size limit, which the file routes raise, and adds a read time-out and JSON checks.
+    """Limits a body's size with FastAPI's own counter, and adds a read time-out and checks on JSON.
 
     A body is read only when the route asks for it. A file streams through to the disk, and any other body
     is read whole and then checked.
@@ -36,8 +36,7 @@ class BodyLimits:
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._stall_seconds = settings.stall_seconds
-        self._size_limited = RequestBodyLimitMiddleware(self._check_and_call, settings.max_body_mb * 2**20)
+        self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Only POST routes take a body. A streamed reply to a GET calls `receive` too, but only to
@@ -45,30 +44,20 @@ class BodyLimits:
         if scope["type"] != "http" or scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
-        is_replaced = False
+        headers = Headers(scope=scope)
+        is_form = headers.get("content-type", "").lower().startswith("multipart/form-data")
+        is_file = is_form and _TAKES_FILES.fullmatch(scope["path"])
+        limit = MAX_FORM_BYTES if is_file else self._settings.max_body_mb * 2**20
+        # FastAPI would refuse a declared length in plain text, and only after a route with no body had run.
+        if (declared := headers.get("content-length", "")).isdecimal() and int(declared) > limit:
+            await error_response(body_too_large(limit))(scope, receive, send)
+            return
 
-        async def send_in_envelope(message: Message) -> None:
-            """Replaces the size limit's plain-text 413 with the OpenAI error object that clients expect."""
-            nonlocal is_replaced
-            if (
-                message.get("status") == 413
-                and Headers(raw=message["headers"])["content-type"][:5] == "text/"
-            ):
-                is_replaced = True
-                await error_response(body_too_large(scope))(scope, receive, send)
-            elif not is_replaced:
-                await send(message)
+        async def call_app(scope: Scope, counted: Receive, send: Send) -> None:
+            body = _Body(counted, self._settings.stall_seconds)
+            await self._app(scope, body.receive_piece if is_file else body.receive_whole, send)
 
-        await self._size_limited(scope, receive, send_in_envelope)
-
-    async def _check_and_call(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = _Body(receive, self._stall_seconds)
-
-        def receive_checked() -> Awaitable[Message]:
-            is_file = getattr(scope.get("route"), "max_body_size", None) is not None
-            return body.receive_piece() if is_file else body.receive_whole()
-
-        await self._app(scope, receive_checked, send)
+        await RequestBodyLimitMiddleware(call_app, limit)(scope, receive, send)
 
 
 class _Body:

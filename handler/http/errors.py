@@ -8,7 +8,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import MAX_BODY_SIZE_SCOPE_KEY
-from starlette.types import Scope
 
 from emberline import logs
 from emberline.protocol.errors import ApiError, InvalidRequest, TooLarge, Unavailable
@@ -28,8 +27,7 @@ def as_api_error(error: Exception) -> ApiError:
     return error if isinstance(error, ApiError) else ApiError("The server failed. Its log has the cause.")
 
 
-def body_too_large(scope: Scope) -> TooLarge:
-    limit = scope[MAX_BODY_SIZE_SCOPE_KEY]
+def body_too_large(limit: int) -> TooLarge:
     message = f"The body is over the limit of {limit:,} bytes. Split it into smaller requests."
     return TooLarge(message, code="request_too_large")
 
@@ -55,7 +53,7 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         if error.status_code == 413:
-            return error_response(body_too_large(request.scope))
+            return error_response(body_too_large(request.scope[MAX_BODY_SIZE_SCOPE_KEY]))
         # FastAPI turns any exception raised while it reads a body into a 400, even the server's own faults.
         match cause := error.__cause__:
             case ApiError():

@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -80,7 +81,7 @@ def inspect(settings: Settings) -> tuple[bytes, dict[str, FileInfo]]:
 def list_folder(folder: Path, *patterns: str) -> dict[str, FileInfo]:
     paths = (path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     stats = {path.relative_to(folder).as_posix(): path.stat() for path in paths}
-    return _visible({name: FileInfo(stat.st_size, str(stat.st_mtime_ns)) for name, stat in stats.items()})
+    return {name: FileInfo(stat.st_size, str(stat.st_mtime_ns)) for name, stat in stats.items()}
 
 
 def list_s3(url: str) -> dict[str, FileInfo]:
@@ -90,16 +91,12 @@ def list_s3(url: str) -> dict[str, FileInfo]:
     with aws.aws_call(url):
         pages = s3.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
         found = [entry for page in pages for entry in page.get("Contents", [])]
-    return _visible(
-        {each["Key"].removeprefix(prefix): FileInfo(each["Size"], each["ETag"]) for each in found}
-    )
+    return {each["Key"].removeprefix(prefix): FileInfo(each["Size"], each["ETag"]) for each in found}
 
 
-def _visible(files: dict[str, FileInfo]) -> dict[str, FileInfo]:
+def visible(files: dict[str, FileInfo]) -> dict[str, FileInfo]:
     """Leaves out hidden files, S3's folder markers, and names with `..` in their path."""
-    return {
-        name: info for name, info in files.items() if all(x[:1] not in ("", ".") for x in name.split("/"))
-    }
+    return {name: info for name, info in items() if all(x[:1] not in ("", ".") for x in name.split("/"))}
 
 
 def _require_config(url: str, files: dict[str, FileInfo]) -> dict[str, FileInfo]:
@@ -112,9 +109,9 @@ def _download_from_s3(url: str) -> Path:
     from emberline import aws
 
     s3, (bucket, prefix) = aws.client("s3"), aws.split_s3_url(url)
-    files = _require_config(url, list_s3(url))
+    files = _require_config(url, visible(list_s3(url)))
     # The folder is named after the content, so that a restart reuses it and a changed model does not.
-    version = hashlib.sha256(ascii([(name, info.stamp) for name, info in files.items()]).encode())
+    version = hashlib.sha256(ascii([(name, info.stamp) for name, info in items()]).encode())
     folder = Path(tempfile.gettempdir(), f"emberline-model-{version.hexdigest()[:16]}")
     folder.mkdir(mode=0o700, exist_ok=True)
     names = [name for name in files if not (folder / name).exists()]
@@ -132,3 +129,17 @@ def _download_from_s3(url: str) -> Path:
     with aws.aws_call(url), ThreadPoolExecutor(3) as pool:
         list(pool.map(download, names))
     return folder
+
+
+def hub_revision(model: str, is_loaded: bool) -> str | None:
+    """The commit that a load uses: the hub's newest, or the cached one if the hub cannot be reached."""
+    import httpx2
+    from huggingface_hub import model_info, try_to_load_from_cache
+
+    if not is_loaded:
+        with suppress(OSError, ValueError, httpx2.HTTPError):
+            return model_info(model, timeout=5).sha
+    with suppress(OSError, ValueError):
+        if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
+            return Path(config).parent.name
+    return None

@@ -53,7 +53,7 @@ class Fingerprinter:
         self.look_at_files()
         # A GPU function has the revision that was baked into its image, whatever the hub has now.
         if not (self._files or settings.gpu_function):
-            self._files = _hub_revision(settings.model, is_loaded)
+            self._files = files.hub_revision(settings.model, is_loaded)
         return fingerprint_of(**facts | ({"model_files": self._files} if self._files else {}))
 
     def look_at_files(self) -> None:
@@ -109,20 +109,6 @@ def _tensor_middles(file: BinaryIO) -> list[int]:
 
 def _s3_files(url: str) -> dict[str, str]:
     return {name: info.stamp for name, info in files.list_s3(url).items() if _MODEL_FILE.fullmatch(name)}
-
-
-def _hub_revision(model: str, is_loaded: bool) -> str | None:
-    """The commit that a load uses: the hub's newest, or the cached one if the hub cannot be reached."""
-    import httpx2
-    from huggingface_hub import model_info, try_to_load_from_cache
-
-    if not is_loaded:
-        with suppress(OSError, ValueError, httpx2.HTTPError):
-            return model_info(model, timeout=_TIMEOUT_SECONDS).sha
-    with suppress(OSError, ValueError):
-        if isinstance(config := try_to_load_from_cache(model, "config.json"), str):
-            return Path(config).parent.name
-    return None
 
 
 def _upstream_facts(settings: Settings, url: str) -> Iterator[tuple[str, object]]:

@@ -21,7 +21,6 @@ from emberline.protocol.files import (
     UploadCreate,
     UploadPart,
 )
-from handler.http import body_limits
 from handler.http.errors import upload_failed
 
 _REDIRECT_ABOVE_BYTES = 4 * 2**20  # in base64, a larger file nears Lambda's 6 MB limit on a reply
@@ -30,7 +29,7 @@ _REDIRECT_ABOVE_BYTES = 4 * 2**20  # in base64, a larger file nears Lambda's 6 M
 def file_routes(storage: Storage) -> APIRouter:
     router, files = APIRouter(prefix="/v1/files"), Files(storage)
 
-    @router.post("", max_body_size=body_limits.MAX_FORM_BYTES)
+    @router.post("")
     def create_file(
         file: UploadFile,
         purpose: Annotated[str, Form()],
@@ -83,7 +82,7 @@ def upload_routes(storage: Storage) -> APIRouter:
         with _storing():
             return uploads.create(body)
 
-    @router.post("/{upload_id}/parts", max_body_size=body_limits.MAX_FORM_BYTES)
+    @router.post("/{upload_id}/parts")
     def add_part(upload_id: str, data: UploadFile) -> UploadPart:
         with _storing():
             return uploads.add_part(upload_id, chunks_of(data.file))

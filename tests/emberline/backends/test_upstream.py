@@ -66,6 +66,12 @@ def test_a_null_delta_is_an_empty_one(upstream, relay):
     assert (choice.delta.content, choice.finish_reason) == (None, "stop")
 
 
+def test_a_stream_needs_no_label_and_no_blank_lines(upstream, relay):
+    pieces = [piece.strip() + b"\n" for piece in (frame("Hi"), frame("!", "stop"), DONE)]
+    upstream.script = [lambda exchange: exchange.stream(200, pieces, {"Content-Type": "text/plain"})]
+    assert joined(list(ask(relay(), stream=True))) == ("Hi!", "stop")
+
+
 def test_a_stream_survives_comments_line_separators_and_cuts_between_any_bytes(upstream, relay):
     data = b": ping\n\ndata:\n\n" + frame("é\u2028") + frame("🙂", "stop") + DONE
     upstream.script = [lambda exchange: exchange.events(bytes([byte]) for byte in data)]

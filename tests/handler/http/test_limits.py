@@ -156,6 +156,15 @@ def test_a_stated_length_is_refused_before_a_byte_is_read(server, path, length):
         assert connection.recv(12) == b"HTTP/1.1 413"
 
 
+def test_a_call_that_is_refused_for_its_length_has_no_effect(server):
+    upload = {"bytes": 1, "filename": "a", "mime_type": "text/plain", "purpose": "batch"}
+    path = f"/v1/uploads/{server.http.post('/v1/uploads', json=upload).json()['id']}"
+    with server.connect() as connection:
+        connection.sendall(request_head(f"{path}/cancel", BODY_BYTES + 1, JSON["Content-Type"]))
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    assert server.http.post(f"{path}/parts", files={"data": b"a"}).is_success
+
+
 def form(size):
     yield b'--cut\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'
     yield b'--cut\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
