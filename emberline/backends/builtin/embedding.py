@@ -23,7 +23,7 @@ class Embedder:
             message = f"This is an embedding model: it serves {EmbeddingRequest.path} and nothing else."
             raise InvalidRequest(message, param="model", code="unsupported_route")
         if (request.dimensions or 0) > self._embedding.size:
-            raise invalid("dimensions", f"it must be at most {self._embedding.size}, this model's size")
+            raise invalid("dimensions", f"this model has {self._embedding.size}, so ask for no more")
         inputs = await asyncio.to_thread(lambda: list(map(self._encode, request.input)))
         for tokens in inputs:
             self._engine.check_prompt(tokens, "input", needs_reply=False)
