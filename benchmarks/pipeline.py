@@ -24,9 +24,10 @@ from unittest.mock import Mock
 import typer
 
 from batch.api.batches import Batches
+from batch.api.files import Files
 from batch.client.progress import summary
 from batch.storage import Storage
-from batch.storage.files import Files, content_key
+from batch.storage.files import content_key
 from batch.worker import in_thread
 from batch.worker.worker import Worker, keep_sweeping
 from emberline.backends import Backend

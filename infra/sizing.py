@@ -67,7 +67,7 @@ def fit(model_size: ModelSize, options: Options, settings: Settings) -> Sizing:
 def _choose_gpu(model_size: ModelSize, memory_gb: int | None) -> Gpu:
     if memory_gb is not None and memory_gb not in _GPUS:
         raise SetupError(f"--gpu-memory must be 16, 24 or 48, and not {memory_gb}.")
-    needed = model_size.loaded(2) + _GPU_OVERHEAD
+    needed = model_size.loaded(bytes_per_number=2) + _GPU_OVERHEAD
     enough = [gpu.memory_gb for gpu in _GPUS.values() if needed <= gpu.usable_mib * MIB]
     if not enough:
         raise SetupError(

@@ -1,4 +1,1 @@
-"""Starts and manages batches: the Batch and Uploads APIs, users' queue messages and the inbox.
-
-The Files API's logic is in `batch/storage/files.py`, because the pipeline writes result files through it.
-"""
+"""The Files, Uploads and Batch APIs, and the batches that start from a queue message or the inbox."""

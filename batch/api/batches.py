@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from batch.api.idempotency import claim_call, claim_name
+from batch.api.files import Files
+from batch.api.idempotency import order_for_name, order_for_sdk_call
 from batch.api.inputs import find_input
 from batch.pipeline.advance import launch
 from batch.pipeline.ledger import ORDERS, InputLocation, Ledger, Order
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.status import current_status, read_progress
 from batch.storage import DAY, Storage, ids
-from batch.storage.files import Files, content_key
+from batch.storage.files import content_key
 from batch.storage.messages import Advance
 from batch.storage.store import read_chunks
 from emberline.protocol.batches import Batch, BatchCreate
@@ -115,9 +116,9 @@ class Batches:
 
     def _start(self, order: Order, key: str | None, retries: int | None, arrived: int) -> Batch:
         if key:
-            order = claim_name(self._storage, order, "key", key)
+            order = order_for_name(self._storage, order, "key", key)
         elif retries is not None:
-            order = claim_call(self._storage, order, arrived, is_retry=retries > 0)
+            order = order_for_sdk_call(self._storage, order, arrived, is_retry=retries > 0)
         launch(self._storage, order)
         return self._status(order)
 

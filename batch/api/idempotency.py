@@ -1,6 +1,6 @@
 """Makes sure that a repeated API call, queue message or S3 event starts only one batch.
 
-Each repeat tries to write its order to the same write-once key, and all of them use the order that won.
+The first to arrive writes its order to a write-once key, and every repeat uses the order that it finds there.
 """
 
 from batch.pipeline.ledger import Order
@@ -12,7 +12,7 @@ _RETRY_SECONDS = 1800  # the OpenAI SDK makes three tries, of at most ten minute
 _OVERTAKEN_SECONDS = 60  # how long after its own retry a first try may still arrive
 
 
-def claim_name(storage: Storage, order: Order, *name: str) -> Order:
+def order_for_name(storage: Storage, order: Order, *name: str) -> Order:
     """Store `order` under a name, such as an idempotency key. If an earlier order has it, return that one."""
     return _check_fingerprint(_commit_order(storage, order, _key(name)), order.fingerprint, name)
 
@@ -22,12 +22,12 @@ def named_order(storage: Storage, fingerprint: str, *name: str) -> Order | None:
     return _check_fingerprint(order, fingerprint, name) if order else None
 
 
-def claim_call(storage: Storage, order: Order, arrived: int, *, is_retry: bool) -> Order:
+def order_for_sdk_call(storage: Storage, order: Order, arrived: int, *, is_retry: bool) -> Order:
     """Return the order for an SDK call, which has no idempotency key and says only whether it is a retry.
 
     Calling `create` twice with the same body must start two batches, but a call and its retry only one. So
     identical requests are numbered: a first try takes the next number, and a retry reuses the latest order.
-    A retry can overtake its first try, so a first try also reuses the latest order if no first try has yet.
+    If a retry arrives before its own first try, it makes the order, and that first try then adopts it.
     Time limits use the time that the call `arrived`, so that a slow store does not change the outcome.
     """
     prefix = f"identities/{order.fingerprint}/"
@@ -36,7 +36,7 @@ def claim_call(storage: Storage, order: Order, arrived: int, *, is_retry: bool) 
     latest = Order.find(storage.store, f"{prefix}{number:08d}")
     if latest and arrived > latest.created_at + window:
         latest = None
-    while not (latest and (is_retry or _is_first_try_of(storage, order, latest))):
+    while not (latest and (is_retry or _try_to_be_first(storage, order, latest))):
         number += 1
         # Use a new id each time: another first try may have taken the order that we stored on the last pass.
         fresh = order.model_copy(update={"id": new_id(BATCH, storage.clock())})
@@ -59,5 +59,5 @@ def _commit_order(storage: Storage, order: Order, key: str) -> Order:
     return order.model_copy(update={"identity": key}).commit(storage.store, key)
 
 
-def _is_first_try_of(storage: Storage, order: Order, latest: Order) -> bool:
+def _try_to_be_first(storage: Storage, order: Order, latest: Order) -> bool:
     return order.commit(storage.store, f"{latest.identity}.first").id == order.id

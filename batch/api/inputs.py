@@ -1,8 +1,9 @@
 """Finds the object that a batch reads as its input, and checks that the batch is allowed to read it."""
 
+from batch.api.files import Files
 from batch.pipeline.ledger import InputLocation
 from batch.storage import Storage
-from batch.storage.files import Files, check_size, content_key
+from batch.storage.files import check_size, content_key
 from batch.storage.store import is_safe_key
 from emberline.protocol.errors import Forbidden, NotFound
 

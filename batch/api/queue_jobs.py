@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from batch.api.batches import check_endpoint, new_order
-from batch.api.idempotency import claim_name, named_order
+from batch.api.files import Files
+from batch.api.idempotency import named_order, order_for_name
 from batch.api.inputs import INBOX, find_input
 from batch.pipeline.advance import launch
 from batch.pipeline.ledger import InputLocation, Order
 from batch.storage import Storage, ids
-from batch.storage.files import Files
 from batch.storage.messages import JOB_ID, FileJob, InboxEvent, RequestJob
 from batch.storage.records import Record
 from batch.storage.store import is_safe_key
@@ -37,7 +37,7 @@ def start_job(storage: Storage, job: RequestJob | FileJob) -> None:
         order = (
             _order_for_request(storage, job) if isinstance(job, RequestJob) else _order_for_file(storage, job)
         )
-        order = claim_name(storage, order.model_copy(update={"fingerprint": fingerprint}), "job", job.id)
+        order = order_for_name(storage, order.model_copy(update={"fingerprint": fingerprint}), "job", job.id)
     launch(storage, order)
 
 
@@ -51,7 +51,7 @@ def start_inbox_batch(storage: Storage, event: InboxEvent) -> None:
         raise InvalidRequest(message, code="invalid_name")
     order = new_order(storage, url, InputLocation(key=key, name=key, etag=event.etag), recipe=Recipe())
     order = order.model_copy(update={"outbox": f"{OUTBOX}{key.removeprefix(INBOX)}/{order.id}/"})
-    launch(storage, claim_name(storage, order, "drop", event.sequencer, key))
+    launch(storage, order_for_name(storage, order, "drop", event.sequencer, key))
 
 
 def reject_message(storage: Storage, body: str, error: InvalidRequest) -> str:

@@ -6,8 +6,9 @@ Each part is an ordinary object, because a part that fits in a Lambda request is
 import hashlib
 from collections.abc import Iterable, Iterator
 
+from batch.api.files import Files
 from batch.storage import Storage, ids
-from batch.storage.files import Files, check_size
+from batch.storage.files import check_size, put_file
 from batch.storage.records import Record
 from batch.storage.retention import schedule_deletion
 from batch.storage.store import read_chunks
@@ -61,7 +62,7 @@ class Uploads:
         end = self._end(upload_id, parts)
         files = Files(self._storage)
         file = files.describe(ids.new_id(ids.FILE, end.at, derived_from=upload_id), record.request)
-        file = files.put(file, read_chunks(self._store, *keys))
+        file = put_file(self._storage, file, read_chunks(self._store, *keys))
         return _describe(upload_id, record).model_copy(update={"status": "completed", "file": file})
 
     def cancel(self, upload_id: str) -> Upload:

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from batch.api.batches import Batches
+from batch.api.files import Files
 from batch.client.staging import Staged
 from batch.pipeline.advance import advance
 from batch.storage import Storage
-from batch.storage.files import Files, content_key
+from batch.storage.files import content_key
 from batch.storage.store import read_chunks
 from emberline.model.spec.fingerprint import Fingerprinter, fingerprint_of
 from emberline.protocol.batches import Batch, BatchCreate

@@ -11,7 +11,7 @@ from batch.pipeline.plan import plan
 from batch.pipeline.shard_log import ShardLog
 from batch.pipeline.status import Progress, Tally, describe, read_progress
 from batch.storage import DAY, Storage, ids
-from batch.storage.files import Files, content_key
+from batch.storage.files import content_key, put_file
 from batch.storage.messages import Advance
 from batch.storage.retention import schedule_deletion
 from batch.storage.store import read_chunks
@@ -54,7 +54,7 @@ def advance(storage: Storage, batch_id: str) -> None:
 
 
 def _finish(storage: Storage, ledger: Ledger, order: Order, manifest: Manifest) -> Batch | None:
-    if manifest.errors:
+    if manifest.errors:  # "completed" here only means that no cancel came first: the batch ends as "failed"
         return refuse(storage, order, manifest, ledger.decide("completed", storage.clock()))
     unsealed = read_progress(ledger).unsealed(manifest.shards)
     if not unsealed:
@@ -90,7 +90,7 @@ def refuse(storage: Storage, order: Order, manifest: Manifest, verdict: Verdict)
 
 
 def wrap_up(storage: Storage, ledger: Ledger, order: Order, batch: Batch) -> None:
-    """Deliver an ended batch's results and schedule its deletion. It stays under `open/` until then."""
+    """Deliver an ended batch's results and schedule its deletion. The sweep retries this until it ends."""
     if order.outbox:
         _deliver(storage, order.outbox, batch)
     now = storage.now()
@@ -123,7 +123,7 @@ def _join(
         filename=filename,
         purpose="batch_output",
     )
-    return Files(storage).put(file, read_chunks(storage.store, *keys)).id
+    return put_file(storage, file, read_chunks(storage.store, *keys)).id
 
 
 def _deliver(storage: Storage, outbox: str, batch: Batch) -> None:

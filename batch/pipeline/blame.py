@@ -2,8 +2,8 @@
 
 Say one line of a shard crashes every worker that runs it. Each round (one try at a set of lines) that
 finishes no line is a strike. After two strikes, the rounds run with nothing else on the worker and halve in
-size until that line runs alone. After three strikes alone, it fails. `Blame` holds this state for a shard,
-and `Attempts` counts strikes in the same way for planning, where the input file may be the cause.
+size until that line runs alone. After three strikes alone, `worker/rounds.py` gives it an error row. `Blame`
+holds this state for a shard. `PlanningHistory` does so for planning, where the input file may be the cause.
 """
 
 import secrets
@@ -33,7 +33,7 @@ class Blame(BaseModel, frozen=True):
     """
 
     strikes: int = 0  # rounds in a row that finished no line
-    width: int | None = None  # lines per round, with no other work running; None: all, beside other shards
+    width: int | None = None  # how many lines a round runs in isolation, or None while all is well
     suspect: int | None = None  # the line that ran alone
     strikes_alone: int = 0
 
@@ -65,7 +65,7 @@ class _AttemptRecord(Record):
 
 
 @dataclass(frozen=True)
-class Attempts:
+class PlanningHistory:
     """The attempts so far to plan a batch. While the batch has no manifest, each of them is a strike."""
 
     lease_left: float = 0  # seconds until the last lease expires; until then, a planner may still be running
@@ -88,8 +88,10 @@ class Attempts:
         return self.strikes_alone >= STRIKES_ALONE
 
 
-class Attempt:
-    def __init__(self, storage: Storage, ledger: Ledger, order: Order, earlier: Attempts) -> None:
+class PlanningAttempt:
+    """One attempt to plan a batch, and its lease."""
+
+    def __init__(self, storage: Storage, ledger: Ledger, order: Order, earlier: PlanningHistory) -> None:
         self.id = secrets.token_hex(8)
         self._storage = storage
         self._order = order

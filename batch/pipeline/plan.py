@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from pydantic_core import to_json
 
-from batch.pipeline.blame import STRIKES_ALONE, Attempt, Attempts
+from batch.pipeline.blame import STRIKES_ALONE, PlanningAttempt, PlanningHistory
 from batch.pipeline.ledger import Ledger, Line, Manifest, Order, Shard
 from batch.pipeline.validation import MAX_ERRORS, check_lines, find_endpoint
 from batch.storage import Storage
@@ -34,10 +34,10 @@ def plan(storage: Storage, ledger: Ledger, order: Order) -> Manifest | None:
 
     Each attempt writes shards under its own prefix and only one manifest wins, so attempts never mix.
     """
-    earlier = Attempts.read(storage, ledger)
+    earlier = PlanningHistory.read(storage, ledger)
     if earlier.lease_left:
         return None
-    attempt, cut = Attempt(storage, ledger, order, earlier), _Cut(order.endpoint)
+    attempt, cut = PlanningAttempt(storage, ledger, order, earlier), _Cut(order.endpoint)
     with attempt.charged():
         if earlier.is_guilty:
             cut.faults.append(_UNREADABLE)

@@ -1,4 +1,8 @@
-"""Retention: code that stores an object schedules its deletion under `due/`, and the sweep carries it out."""
+"""Retention: each object's deletion is scheduled under `due/`, and the sweep carries it out.
+
+The period is `EMBERLINE_RETENTION_DAYS`. `api/files.py` sets a file's date, and `pipeline/advance.py` the
+dates of an ended batch and its results.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import takewhile

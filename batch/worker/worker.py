@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from batch.api.queue_jobs import reject_message, start_inbox_batch, start_job
 from batch.pipeline.advance import advance
-from batch.pipeline.blame import Attempts
+from batch.pipeline.blame import PlanningHistory
 from batch.pipeline.ledger import Ledger
 from batch.pipeline.sweep import sweep
 from batch.storage import Storage
@@ -118,12 +118,12 @@ class Worker:
             log.warning("Rejected a message, and saved it with the reason at %s: %s", key, error.code)
         return None
 
-    def _attempts_to_plan(self, message: Message) -> Attempts:
+    def _attempts_to_plan(self, message: Message) -> PlanningHistory:
         if isinstance(message, Advance):
             ledger = Ledger(self._storage.store, message.batch_id)
             if not ledger.manifest():
-                return Attempts.read(self._storage, ledger)
-        return Attempts()
+                return PlanningHistory.read(self._storage, ledger)
+        return PlanningHistory()
 
     @asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:

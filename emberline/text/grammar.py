@@ -23,7 +23,7 @@ from emberline.text.vocabulary import Vocabulary
 
 # Flexible whitespace would let a model pad forever. But without it, llguidance expands all forced text in
 # one step, which takes gigabytes for a long array of constants. So each separator allows an optional
-# carriage return, which ends the run of forced text. `Guide.banned` keeps it from being sampled.
+# carriage return, which ends the run of forced text. `GrammarGuide.banned` keeps it from being sampled.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", \r?", "key_separator": ": \r?"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 # Matches a tool call up to the start of its arguments, in JSON or in Mistral's format.
@@ -50,7 +50,7 @@ class CpuBudget:
 
 
 @dataclass
-class Guide:
+class GrammarGuide:
     """One sequence's state in a grammar. If `after` is set, the grammar starts after that token."""
 
     matcher: LLMatcher
@@ -91,11 +91,11 @@ class Guide:
 class StrictCalls:
     """Constrains only the arguments of calls to `strict` functions. The rest of the reply is free."""
 
-    def __init__(self, tokenizer: LLTokenizer, guides: dict[bytes, Guide]) -> None:
+    def __init__(self, tokenizer: LLTokenizer, guides: dict[bytes, GrammarGuide]) -> None:
         self._tokenizer = tokenizer
         self._guides = guides  # by the function's name
         self._tail = b""
-        self._inside: Guide | None = None
+        self._inside: GrammarGuide | None = None
 
     def copy(self) -> Self:
         return type(self)(self._tokenizer, self._guides)
@@ -129,12 +129,12 @@ class Grammars:
         self._endless = endless.to_bytes((size + 31) // 32 * 4, "little")
         self._returns = sum(1 << id for id in range(size) if b"\r" in self._tokenizer.decode_bytes([id]))
 
-    def compile(self, lark: str, param: str, after: int | None = None, is_json: bool = True) -> Guide:
+    def compile(self, lark: str, param: str, after: int | None = None, is_json: bool = True) -> GrammarGuide:
         """Compile in this process. The grammar must first have passed `find_fault` in the sandbox."""
         matcher = start_matcher(self._tokenizer, lark)
         if matcher.is_error():
             raise unenforceable(param, fault_of(matcher))
-        return Guide(matcher, param, after, self._endless, banned=self._returns if is_json else 0)
+        return GrammarGuide(matcher, param, after, self._endless, banned=self._returns if is_json else 0)
 
     def compile_strict(self, larks: dict[str, str]) -> StrictCalls:
         guides = {name.encode(): self.compile(lark, "tools") for name, lark in larks.items()}
@@ -205,7 +205,7 @@ class Guides:
 
     async def for_chat(
         self, request: ChatRequest, priority: Priority, after: int | None
-    ) -> Guide | StrictCalls | None:
+    ) -> GrammarGuide | StrictCalls | None:
         if request.is_guided:
             return await self.for_reply(request, priority, after)
         strict = [function for function in request.callable if function.strict]
@@ -217,7 +217,7 @@ class Guides:
 
     async def for_reply(
         self, request: GenerationRequest, priority: Priority, after: int | None = None
-    ) -> Guide:
+    ) -> GrammarGuide:
         param = "structured_outputs" if request.structured_outputs else "response_format"
         if not isinstance(request, ChatRequest):
             lark = write_grammar(request.structure, [], one_call=True)

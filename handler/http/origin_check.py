@@ -42,6 +42,6 @@ class OriginCheck:
         if origin := headers.get("origin"):
             is_own = origin.partition("://")[2] == headers.get("host")
             return is_own or not {origin, "*"}.isdisjoint(self._settings.cors_origins)
-        # A browser sends no Origin header when it fetches an image or a script, or follows a link.
+        # A browser sends no Origin header for an image, a script or a link. Only a link is let through.
         is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
         return not is_foreign or headers.get("sec-fetch-dest") == "document"

@@ -6,8 +6,8 @@ import itertools
 from dataclasses import dataclass
 
 from batch.api.batches import Batches
+from batch.api.files import Files
 from batch.storage import Storage
-from batch.storage.files import Files
 from batch.storage.queue import Delivery
 from batch.storage.store import Missing, Stat
 from batch.worker.worker import Worker

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
-from batch.tables.readers.grid import filled_records, read_table, take_start
+from batch.tables.readers.grid import filled_rows, read_table, take_start
 from batch.tables.readers.header import RawRow, could_be_name, count_wanted, find_wanted_header
 from batch.tables.readers.input_file import InputFile
 from batch.tables.readers.text import NumberedLine, byte_length, read_lines
@@ -33,8 +33,8 @@ def read_delimited(source: InputFile, wanted: Collection[str]) -> Iterator[Row |
     sample = _sample(start, delimiter)
     if _is_one_column(sample, wanted):
         delimiter = _ONE_COLUMN
-    records = _read_records(chain(start, lines), delimiter, _is_spaced(sample, wanted))
-    return read_table(records, wanted, may_be_short=False)
+    raw_rows = _read_raw_rows(chain(start, lines), delimiter, _is_spaced(sample, wanted))
+    return read_table(raw_rows, wanted, may_be_short=False)
 
 
 def _take_lines(lines: Iterator[NumberedLine | Fault]) -> list[NumberedLine | Fault]:
@@ -48,13 +48,13 @@ def _take_lines(lines: Iterator[NumberedLine | Fault]) -> list[NumberedLine | Fa
 
 
 def _sample(start: Sequence[NumberedLine | Fault], delimiter: str) -> list[RawRow]:
-    return filled_records(take_start(_read_records(start, delimiter)))
+    return filled_rows(take_start(_read_raw_rows(start, delimiter)))
 
 
 def _fit(sample: Sequence[RawRow], wanted: Collection[str]) -> tuple[int, float]:
-    """Scores a delimiter by the wanted columns it finds, then by the share of records of equal width."""
+    """Scores a delimiter by the wanted columns it finds, then by the share of rows of equal width."""
     header = find_wanted_header(sample, wanted)
-    lengths = Counter(len(record.cells) for record in sample if len(record.cells) > 1)
+    lengths = Counter(len(raw.cells) for raw in sample if len(raw.cells) > 1)
     alike = max(lengths.values()) / len(sample) if lengths else 0
     return count_wanted(header, wanted) if header else 0, alike
 
@@ -65,10 +65,10 @@ def _is_one_column(sample: Sequence[RawRow], wanted: Collection[str]) -> bool:
         return len(header.cells) == 1
     if not sample or len(sample[0].cells) > 1:
         return False
-    split = [record for record in sample if len(record.cells) > 1]
+    split = [raw for raw in sample if len(raw.cells) > 1]
     if not all(map(_has_space_after_delimiters, split)):
         return False
-    if len(split) < max(2, len(sample) - 1) or len({len(record.cells) for record in split}) > 1:
+    if len(split) < max(2, len(sample) - 1) or len({len(raw.cells) for raw in split}) > 1:
         return True
     title, second = sample[:2]
     if not all(map(could_be_name, second.filled)):
@@ -86,17 +86,17 @@ def _is_one_column(sample: Sequence[RawRow], wanted: Collection[str]) -> bool:
 def _is_spaced(sample: Sequence[RawRow], wanted: Collection[str]) -> bool:
     """Whether the table was typed as `a, b`, so that the space after a delimiter is not part of the cell."""
     header = find_wanted_header(sample, wanted)
-    table = [record for record in sample[sample.index(header) if header else 0 :] if len(record.cells) > 1]
+    table = [raw for raw in sample[sample.index(header) if header else 0 :] if len(raw.cells) > 1]
     if not table or not _has_space_after_delimiters(table[0]):
         return False
-    return all(any(cell.startswith(" ") for cell in record.cells[1:]) for record in table)
+    return all(any(cell.startswith(" ") for cell in raw.cells[1:]) for raw in table)
 
 
-def _has_space_after_delimiters(record: RawRow) -> bool:
-    return all(cell.startswith(" ") for cell in record.cells[1:])
+def _has_space_after_delimiters(raw: RawRow) -> bool:
+    return all(cell.startswith(" ") for cell in raw.cells[1:])
 
 
-def _read_records(
+def _read_raw_rows(
     lines: Iterable[NumberedLine | Fault], delimiter: str, is_spaced: bool = False
 ) -> Iterator[RawRow | Fault]:
     """Skips empty rows, except a lone `""`, which is how a one-column table writes an empty cell."""
@@ -105,7 +105,7 @@ def _read_records(
     reader = csv.reader(feed, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     follows_gap = False
     while True:
-        feed.begin_record()
+        feed.begin_row()
         try:
             cells = next(reader, None)
         except Unreadable as error:
@@ -127,7 +127,7 @@ def _read_records(
 
 
 class _Feed:
-    """Hands lines to the CSV parser, and keeps track of the record that they belong to."""
+    """Hands lines to the CSV parser, and keeps track of the row that they belong to."""
 
     def __init__(self, lines: Iterable[NumberedLine | Fault]) -> None:
         self._lines = iter(lines)
@@ -136,7 +136,7 @@ class _Feed:
         self.text = ""
         self.has_ended = False
 
-    def begin_record(self) -> None:
+    def begin_row(self) -> None:
         self._size = 0
 
     def __iter__(self) -> "_Feed":

@@ -1,4 +1,4 @@
-"""Finds a table's header among its first records, skipping any title rows above it."""
+"""Finds a table's header among its first rows, skipping any title rows above it."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -36,60 +36,60 @@ class RawRow:
 
 
 def find_header(sample: Sequence[RawRow], wanted: Collection[str]) -> RawRow:
-    """`sample` holds the first records that are not blank, and must have at least one."""
+    """`sample` is the first rows that are not blank. `wanted` is the columns that the prompt will use."""
     if header := find_wanted_header(sample, wanted):
         return header
-    if len({record.width for record in sample}) == 1 and all(len(record.filled) == 1 for record in sample):
+    if len({raw.width for raw in sample}) == 1 and all(len(raw.filled) == 1 for raw in sample):
         return _header_of_one_column(sample)
     return _header_by_shape(sample)
 
 
 def find_wanted_header(sample: Sequence[RawRow], wanted: Collection[str]) -> RawRow | None:
-    """The record that names the most wanted columns. A tie goes to the first that is as wide as the table."""
-    width = mode(record.width for record in sample) if sample else 0
+    """The row that names the most wanted columns. A tie goes to the first that is as wide as the table."""
+    width = mode(raw.width for raw in sample) if sample else 0
     candidates = [
-        record
-        for index, record in enumerate(sample)
-        if count_wanted(record, wanted) and _could_follow_title(record, sample[:index])
+        raw
+        for index, raw in enumerate(sample)
+        if count_wanted(raw, wanted) and _could_follow_title(raw, sample[:index])
     ]
     return max(candidates, key=lambda it: (count_wanted(it, wanted), it.width >= width), default=None)
 
 
-def count_wanted(record: RawRow, wanted: Collection[str]) -> int:
-    return len(set(map(column_key, wanted)).intersection(map(column_key, record.cells)))
+def count_wanted(raw: RawRow, wanted: Collection[str]) -> int:
+    return len(set(map(column_key, wanted)).intersection(map(column_key, raw.cells)))
 
 
 def could_be_name(cell: str) -> bool:
     return len(cell.split()) <= _MOST_WORDS_IN_A_NAME and not cell.endswith(_SENTENCE_ENDS)
 
 
-def _could_follow_title(record: RawRow, above: Sequence[RawRow]) -> bool:
-    """Whether the rows above could be a title. If not, `record` is data that only looks like a header."""
-    if all(len(other.filled) < len(record.filled) for other in above):
+def _could_follow_title(raw: RawRow, above: Sequence[RawRow]) -> bool:
+    """Whether the rows above could be a title. If not, `raw` is data that only looks like a header."""
+    if all(len(other.filled) < len(raw.filled) for other in above):
         return True
-    if len(above) > _MOST_LINES_IN_A_TITLE or any(cell.isdigit() for cell in record.filled):
+    if len(above) > _MOST_LINES_IN_A_TITLE or any(cell.isdigit() for cell in raw.filled):
         return False
-    if record.follows_gap:
+    if raw.follows_gap:
         return True
-    as_wide = sum(len(other.filled) >= len(record.filled) for other in above)
+    as_wide = sum(len(other.filled) >= len(raw.filled) for other in above)
     return as_wide == 1 or all(len(other.filled) == 1 for other in above)
 
 
 def _header_by_shape(sample: Sequence[RawRow]) -> RawRow:
-    width = mode(record.width for record in reversed(sample))
-    first_full = next(index for index, record in enumerate(sample) if record.width >= width)
-    # Narrower records above the table are its title if an empty row separates them from it.
+    width = mode(raw.width for raw in reversed(sample))
+    first_full = next(index for index, raw in enumerate(sample) if raw.width >= width)
+    # Narrower rows above the table are its title if an empty row separates them from it.
     start = max((index for index in range(first_full + 1) if sample[index].follows_gap), default=0)
-    headers = (record for record in sample[start:] if len(record.filled) > 1 or record.width >= width > 1)
+    headers = (raw for raw in sample[start:] if len(raw.filled) > 1 or raw.width >= width > 1)
     return next(headers, sample[0])
 
 
 def _header_of_one_column(sample: Sequence[RawRow]) -> RawRow:
     """With one column, widths tell nothing. Requires a name like "text", so as not to drop a first prompt."""
     first, top = sample[0], sample[: _MOST_LINES_IN_A_TITLE + 1]
-    usual = median(_words(record) for record in sample[1:] or sample)
+    usual = median(_words(raw) for raw in sample[1:] or sample)
     if _words(first) > 1 and not first.filled[0].endswith(_SENTENCE_ENDS):
-        below_gap = next((record for record in top[1:] if record.follows_gap), None)
+        below_gap = next((raw for raw in top[1:] if raw.follows_gap), None)
         if below_gap and _is_heading(below_gap, usual):
             return below_gap
     has_rival = len(sample) > 1 and _is_heading(sample[1], usual)
@@ -103,11 +103,11 @@ def _header_of_one_column(sample: Sequence[RawRow]) -> RawRow:
     )
 
 
-def _is_heading(record: RawRow, usual_words: float) -> bool:
-    cell = record.filled[0]
-    stands_out = could_be_name(cell) and _words(record) <= max(1, usual_words / 2)
+def _is_heading(raw: RawRow, usual_words: float) -> bool:
+    cell = raw.filled[0]
+    stands_out = could_be_name(cell) and _words(raw) <= max(1, usual_words / 2)
     return stands_out and bool(_USUAL_NAME.fullmatch(column_key(cell)))
 
 
-def _words(record: RawRow) -> int:
-    return len(record.filled[0].split())
+def _words(raw: RawRow) -> int:
+    return len(raw.filled[0].split())

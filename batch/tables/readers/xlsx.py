@@ -13,7 +13,7 @@ from zipfile import BadZipFile, ZipFile
 
 from openpyxl.utils.cell import column_index_from_string, get_column_letter
 
-from batch.tables.readers.grid import filled_records, read_table, take_start
+from batch.tables.readers.grid import filled_rows, read_table, take_start
 from batch.tables.readers.header import RawRow, find_wanted_header
 from batch.tables.readers.input_file import InputFile
 from batch.tables.readers.text import byte_length
@@ -51,7 +51,7 @@ def read_xlsx(source: InputFile, wanted: Collection[str]) -> Iterator[Row | Faul
                 _refuse_other_archives(archive)
                 book = Workbook(archive, SharedStrings(texts, offsets), budget)
                 if sheet := _sheet_with_data(book, wanted):
-                    yield from read_table(_read_records(book, sheet), wanted, may_be_short=True)
+                    yield from read_table(_read_raw_rows(book, sheet), wanted, may_be_short=True)
         except _DAMAGE as error:
             # A damaged file can cause a seek to a negative offset (EINVAL).
             # Other OS errors, such as a full disk, are not the file's fault.
@@ -100,11 +100,11 @@ def _sheet_with_data(book: Workbook, wanted: Collection[str]) -> str | None:
 
 
 def _outline(book: Workbook, sheet: str, wanted: Collection[str]) -> _Outline | None:
-    if not (start := take_start(_read_records(book, sheet))):
+    if not (start := take_start(_read_raw_rows(book, sheet))):
         return None
-    sample = filled_records(start)
+    sample = filled_rows(start)
     header = find_wanted_header(sample, wanted)
-    return _Outline(header.width if header else None, {record.width for record in sample})
+    return _Outline(header.width if header else None, {raw.width for raw in sample})
 
 
 def _without_side_sheets(outlines: dict[str, _Outline]) -> list[str]:
@@ -126,7 +126,7 @@ def _may_continue(outline: _Outline, widths: set[int]) -> bool:
     return not outline.widths or not outline.widths.isdisjoint(widths)
 
 
-def _read_records(book: Workbook, sheet: str) -> Iterator[RawRow | Fault]:
+def _read_raw_rows(book: Workbook, sheet: str) -> Iterator[RawRow | Fault]:
     line = last_filled = width = 0
     for row in book.elements(sheet, "row"):
         line = int(row.get("r", line + 1))

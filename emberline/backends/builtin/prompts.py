@@ -15,7 +15,7 @@ from emberline.text.reply_parser import ReplyFormat
 from emberline.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from emberline.text.grammar import Guide, StrictCalls
+    from emberline.text.grammar import GrammarGuide, StrictCalls
 
 
 @dataclass
@@ -24,7 +24,7 @@ class PreparedPrompt:
     stops: list[str]
     echo: str | None = None  # text that each choice starts with; None: decode the prompt's tokens
     images: Mapping[str, Any] | None = None
-    guide: "Guide | StrictCalls | None" = None
+    guide: "GrammarGuide | StrictCalls | None" = None
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     markers: set[int] = field(default_factory=set)
 
@@ -66,7 +66,9 @@ class PromptBuilder:
             tokens, stops, echo, images, reply_format=reply_format, markers=self._format.markers(reply_format)
         )
 
-    def _completion_prompts(self, request: CompletionRequest, guide: "Guide | None") -> list[PreparedPrompt]:
+    def _completion_prompts(
+        self, request: CompletionRequest, guide: "GrammarGuide | None"
+    ) -> list[PreparedPrompt]:
         prompts = []
         for prompt in request.prompt:
             if not isinstance(prompt, str):

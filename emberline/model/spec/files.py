@@ -96,7 +96,9 @@ def list_s3(url: str) -> dict[str, FileInfo]:
 
 def visible(files: dict[str, FileInfo]) -> dict[str, FileInfo]:
     """Leaves out hidden files, S3's folder markers, and names with `..` in their path."""
-    return {name: info for name, info in items() if all(x[:1] not in ("", ".") for x in name.split("/"))}
+    return {
+        name: info for name, info in files.items() if all(x[:1] not in ("", ".") for x in name.split("/"))
+    }
 
 
 def _require_config(url: str, files: dict[str, FileInfo]) -> dict[str, FileInfo]:
@@ -111,7 +113,7 @@ def _download_from_s3(url: str) -> Path:
     s3, (bucket, prefix) = aws.client("s3"), aws.split_s3_url(url)
     files = _require_config(url, visible(list_s3(url)))
     # The folder is named after the content, so that a restart reuses it and a changed model does not.
-    version = hashlib.sha256(ascii([(name, info.stamp) for name, info in items()]).encode())
+    version = hashlib.sha256(ascii([(name, info.stamp) for name, info in files.items()]).encode())
     folder = Path(tempfile.gettempdir(), f"emberline-model-{version.hexdigest()[:16]}")
     folder.mkdir(mode=0o700, exist_ok=True)
     names = [name for name in files if not (folder / name).exists()]

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Form, Query, Response, UploadFile
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from batch.api.files import Files
 from batch.api.uploads import Uploads
 from batch.storage import Storage, ids
-from batch.storage.files import Files, content_key
+from batch.storage.files import content_key
 from batch.storage.store import attachment, chunks_of, read_chunks
 from emberline.protocol.files import (
     FileCreate,

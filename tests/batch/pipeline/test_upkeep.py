@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from batch.api.batches import Batches, new_order
+from batch.api.files import Files
 from batch.api.inputs import find_input
 from batch.client.progress import summary
 from batch.pipeline.advance import launch
 from batch.pipeline.sweep import sweep
 from batch.storage import DAY
-from batch.storage.files import Files
 from batch.tables.recipe import Recipe
 from batch.tables.rows import MAX_DEPTH, MAX_LINE_BYTES
 from emberline.protocol.batches import BatchCreate

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 import httpx2
 
 from batch.api.batches import Batches
+from batch.api.files import Files
 from batch.storage import DAY, Storage
-from batch.storage.files import Files, content_key
+from batch.storage.files import content_key
 from batch.worker import in_thread
 from batch.worker.worker import Worker, keep_sweeping
 from emberline.backends.relay import RelayBackend
