@@ -1,6 +1,6 @@
-"""Takes a batch through each step that needs no model: launch, plan, queue shards, join and deliver results.
+"""Moves a batch on without a model: plans it, queues its shards, joins its results, schedules its deletion.
 
-`advance` does whichever steps are due. It is safe to repeat, and to run on two workers at once.
+`advance` is safe to repeat, and to run twice at once.
 """
 
 import logging
@@ -90,7 +90,7 @@ def refuse(storage: Storage, order: Order, manifest: Manifest, verdict: Verdict)
 
 
 def wrap_up(storage: Storage, ledger: Ledger, order: Order, batch: Batch) -> None:
-    """Deliver an ended batch's results and schedule its deletion. The sweep retries this until it ends."""
+    """Deliver an ended batch's results and schedule its deletion. If this fails, the sweep retries it."""
     if order.outbox:
         _deliver(storage, order.outbox, batch)
     now = storage.now()

@@ -16,6 +16,7 @@ from batch.tables.rows import cell_text
 Rows = Iterable[Mapping[str, Any]]
 
 # What makes a cell a formula. Some spreadsheets also accept the full-width forms of these signs.
+# The console's `csv.js` has a copy of this rule.
 _FORMULA_START = re.compile(r"[\s\x00-\x1f\u200b\ufeff]*[=+\-@\t\r\uff1d\uff0b\uff0d\uff20]")
 _PLAIN_NUMBER = re.compile(r" *[+-]([0-9]+([.,][0-9]+)*|\.[0-9]+)([eE][+-]?[0-9]+)?%? *")
 

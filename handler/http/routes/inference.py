@@ -1,4 +1,4 @@
-"""The inference, model and health routes, and `respond`, which sends a reply whole or as a stream."""
+"""The model's routes. A reply stops when its client disconnects, or just before Lambda's time limit."""
 
 import asyncio
 import logging

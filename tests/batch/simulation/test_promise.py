@@ -164,7 +164,7 @@ def test_the_promise_breaks_without_the_conditional_write(where, failure):
     def broken_promises():
         for seed in range(400):
             try:
-                simulate(random_schedule(seed), Unconditional())
+                simulate(replace(random_schedule(seed), odd_lines={}), Unconditional())
             except AssertionError as error:
                 yield str(error)
 
