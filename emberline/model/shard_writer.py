@@ -15,19 +15,11 @@ from emberline.model.spec.quantisation import Rounded
 from emberline.model.torch import hardware
 from emberline.model.torch.baked import as_baked
 from emberline.model.torch.stored import StoredTensors
-from emberline.model.torch.tensor_files import FLOATS
+from emberline.model.torch.tensor_files import DTYPES
 
 _SHARD_BYTES = 256 * 2**20  # one is held in memory. A larger tensor has a shard to itself.
 _ALIGNMENT = 64  # a cache line, and the widest load of the C kernels
-_STORED_AS = {dtype: name for name, dtype in FLOATS.items()} | {
-    torch.float64: "F64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_STORED_AS = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def write_shards(source: Path, folder: Path, kind: Rounded) -> None:

@@ -13,8 +13,8 @@ from benchmarks.gpu_models import LARGE, save_random
 from emberline.engine.limits import Limits
 from emberline.model.spec.config import LeanConfig
 from emberline.model.torch.weights import Checkpoint
-from tests.gpu.matrices import random_matrix
 from tests.gpu.steps import scattered_tables, step_of
+from tests.support.matrices import random_matrix
 
 triton = pytest.importorskip("triton")
 

@@ -10,7 +10,7 @@ from emberline.model.torch import quantised
 from emberline.model.torch.gpu import graphs
 from emberline.model.torch.hardware import free_bytes
 from emberline.model.torch.quantised import Quantised
-from tests.gpu.matrices import FP8_NANS, KINDS, random_matrix
+from tests.support.matrices import FP8_NANS, KINDS, random_matrix
 
 pytestmark = pytest.mark.gpu
 

@@ -25,9 +25,9 @@ def test_an_embedding_model_keeps_no_caches(tmp_path):
     assert measure_model(settings).least_caches(settings, on_gpu=False) == 0
 
 
-@pytest.mark.parametrize(("tuned", "itemsize"), [(True, 2), (False, 4)])
-def test_only_the_c_kernels_keep_kv_in_16_bits_on_a_cpu(tmp_path, tuned, itemsize):
-    settings = Settings(model=str(llama_of(tmp_path / "m", 32)), tuned=tuned, context_length=8192)
+@pytest.mark.parametrize(("options", "itemsize"), [({}, 2), ({"tuned": False}, 4), ({"dtype": "float32"}, 4)])
+def test_only_the_c_kernels_keep_kv_in_16_bits_on_a_cpu(tmp_path, options, itemsize):
+    settings = Settings(model=str(llama_of(tmp_path / "m", 32)), context_length=8192, **options)
     token = 32 * 2 * 8 * 128 * itemsize
     assert forecast(settings).costs.token == token
     assert measure_model(settings).least_caches(settings, on_gpu=False) == 8192 * token

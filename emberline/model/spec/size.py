@@ -56,8 +56,10 @@ class ModelSize:
         """What the settings ask for, or else enough for one sequence of a useful length."""
         if self.is_embedding:
             return 0
+        is_wide = settings.dtype == "float32"
         is_in_c = settings.tuned and not self.architecture.why_unbatched  # those kernels keep KV in float16
-        costs = self.architecture.caches.costs(2 if on_gpu else 4, kv_itemsize=2 if is_in_c else None)
+        itemsize = 2 if on_gpu and not is_wide else 4
+        costs = self.architecture.caches.costs(itemsize, kv_itemsize=2 if is_in_c and not is_wide else None)
         context = settings.context_length or min(_USEFUL_CONTEXT, self.architecture.context_length)
         step_tokens = settings.step_tokens or (pools.GPU_STEP_TOKENS if on_gpu else pools.CPU_STEP_TOKENS)
         return max((settings.kv_cache_mb or 0) * 2**20, pools.least_bytes(costs, context, step_tokens))

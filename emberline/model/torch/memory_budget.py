@@ -27,7 +27,7 @@ def check_weights_fit(needed: int, settings: Settings, device: torch.device) -> 
     if needed > (free := hardware.free_bytes(device)):
         raise SetupError(
             f"The model {settings.model!r} needs {needed // MIB} MB, and {device} has {free // MIB} MB free. "
-            f"Use a smaller model, or provide more memory. {checks.way_out()}"
+            f"Use a smaller or quantised model, or provide more memory. {checks.way_out()}"
         )
 
 

@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_DTYPES = FLOATS | {
+DTYPES = FLOATS | {
     "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn,
     "I64": torch.int64,
@@ -37,9 +37,9 @@ class Entry(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.stored_as not in _DTYPES:
+        if self.stored_as not in DTYPES:
             raise ValueError(f"its tensor {self.name} is stored as {self.stored_as}, which is not supported.")
-        return _DTYPES[self.stored_as]
+        return DTYPES[self.stored_as]
 
     @property
     def nbytes(self) -> int:

@@ -14,7 +14,7 @@ from emberline.model import cpu
 from emberline.model.cpu.runner import native_product
 from emberline.model.spec.quantisation import BITS, SPAN
 from emberline.model.torch.quantised import Quantised
-from tests.gpu.matrices import FP8_NANS, KINDS, random_matrix
+from tests.support.matrices import FP8_NANS, KINDS, random_matrix
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

@@ -283,6 +283,12 @@ def test_quantize_with_a_device_map_is_refused(folder):
         start(make(folder, "olmo2"), quantize="int8", device_map="auto")
 
 
+@pytest.mark.parametrize("tuned", [True, False])
+def test_quantised_weights_without_the_c_kernels_get_a_warning(folder, caplog, tuned):
+    load_model(Settings(model=str(make(folder, "olmo2")), device="cpu", quantize="int8", tuned=tuned))
+    assert ("slow in torch" in caplog.text) != tuned
+
+
 def test_quantize_is_refused_if_it_would_do_nothing(folder):
     save_tiny(folder, "olmo2")  # its rows are no multiple of 32
     with pytest.raises(SetupError, match="finds no matrix to round"):
