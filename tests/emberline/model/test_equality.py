@@ -99,7 +99,14 @@ def test_each_model_takes_the_path_meant_for_it(case):
     assert type(getattr(case.model.runner, "network", case.model.runner)).__name__ == case.path
 
 
-@pytest.mark.parametrize("name", [*PACKED, *(name for name in REAL if name in LEAN)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *QUICK_UNTUNED,
+        *(name for name in REAL if name in LEAN),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in PACKED if name not in QUICK_UNTUNED),
+    ],
+)
 def test_the_default_rounding_stays_close(name, tmp_path):
     source = REAL.get(name) or save_tiny(tmp_path, name.split("/")[0], **PACKED[name])
     scored = []
