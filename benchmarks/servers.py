@@ -48,7 +48,10 @@ async def running(how: str, model: str) -> AsyncIterator[Server]:
     """`how` is a base URL, or a command with `{port}` and maybe `{model}` and `{scratch}` in it."""
     is_url, port = how.startswith(("http://", "https://")), _free_port()
     url = how if is_url else f"http://127.0.0.1:{port}/v1"
-    async with httpx2.AsyncClient(base_url=url, timeout=_PATIENCE_SECONDS, trust_env=False) as http:
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
+    async with httpx2.AsyncClient(
+        base_url=url, timeout=_PATIENCE_SECONDS, limits=limits, trust_env=False
+    ) as http:
         client = Client(http, model)
         if is_url:
             await client.ask(chat("Hello", 4))

@@ -59,6 +59,8 @@ class Settings(BaseSettings):
     """The share of the engine's tokens reserved for batch lines when live calls could use them all."""
     step_tokens: int | None = Field(None, ge=1)
     """The most tokens computed in one engine step. Defaults to 192 on a CPU and 4096 on a GPU."""
+    drafts: bool = True
+    """Guess the next tokens from the prompt, and check them all in one step. It does not change a reply."""
 
     max_output_tokens: int | None = Field(None, ge=1)
     """The most tokens in any reply."""

@@ -6,6 +6,7 @@ else on the worker, until the line that causes the failure is found. `batch/pipe
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -28,12 +29,17 @@ _FAILED_ALONE = (
 class Slots:
     """A worker's `width` slots for lines. Only the holder of `turn` starts lines, so shards start in turn."""
 
-    def __init__(self, width: int) -> None:
-        self.width = width
+    def __init__(self, max_running: Callable[[], int]) -> None:
+        self._max_running = max_running
         self.turn = asyncio.Lock()
         self.shards_held = 0
         self._busy = 0
         self._freed = asyncio.Event()
+
+    @property
+    def width(self) -> int:
+        """A little more than the engine runs, so that it stays full while the next shard is fetched."""
+        return math.ceil(self._max_running() * 1.25)
 
     async def wait_for_slot(self) -> None:
         await self._wait_until_at_most(self.width - 1)

@@ -41,8 +41,7 @@ class Worker:
         self._storage = storage
         self._service = service
         self._stopping = stopping
-        # A little more than the engine runs, so that it stays full while the next shard is fetched.
-        self._slots = Slots(math.ceil(storage.settings.max_running * 1.25))
+        self._slots = Slots(lambda: service.backend.max_running or storage.settings.max_running)
         self._shards = ShardRunner(storage, service, self._slots, self._stopping, sole=sole)
         self._job_slots = asyncio.Semaphore(_JOBS_AT_ONCE)
 

@@ -16,6 +16,11 @@ class Backend(ABC):
     def is_ready(self) -> bool:
         return True
 
+    @property
+    def max_running(self) -> int | None:
+        """How many sequences run at once, if a loaded model's device decides that."""
+        return None
+
     def start(self) -> None:  # noqa: B027
         """Start loading, without waiting for it. Calling it again does nothing."""
 

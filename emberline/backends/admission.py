@@ -12,14 +12,14 @@ class Admission:
     """A call holds its slots from its arrival until its reply has been read. Batch lines are not counted."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         # The keys are weak, so that a reply which nobody reads also frees its slots.
         self._held: WeakKeyDictionary[Reply, int] = WeakKeyDictionary()
 
     async def admit(self, priority: Priority, slots: int, prepare: Callable[[], Awaitable[Reply]]) -> Reply:
         if priority is not Priority.LIVE:
             return await prepare()
-        if sum(self._held.values()) >= self._capacity:
+        if sum(self._held.values()) >= self.capacity:
             message = "Too many requests are waiting for the model. Try again shortly."
             raise Overloaded(message, code="overloaded")
         admitted = _AdmittedReply(self._held)

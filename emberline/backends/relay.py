@@ -21,6 +21,7 @@ from emberline.protocol.errors import (
     SetupError,
     Unavailable,
 )
+from emberline.protocol.generation import GenerationRequest
 from emberline.settings import Settings
 
 UPSTREAM = "The upstream server"
@@ -42,6 +43,7 @@ class RelayBackend(Backend):
         self, settings: Settings, http: httpx2.AsyncClient, name: str, *, is_emberline: bool = False
     ) -> None:
         self._settings = settings
+        self._is_emberline = is_emberline
         self._withheld = set() if is_emberline else {"score_choices"}  # other servers may refuse it
         self._may_truncate = is_emberline or "truncate_prompt_tokens" in settings.upstream_fields
         self._http = http
@@ -135,6 +137,8 @@ class RelayBackend(Backend):
 
     async def _post(self, request: BackendRequest) -> httpx2.Response:
         extra = request.extra_fields(self._settings.upstream_fields)
+        if self._is_emberline and isinstance(request, GenerationRequest) and (text := request.prediction):
+            extra["prediction"] = {"type": "content", "content": text}
         given = request.model_dump(mode="json", exclude_unset=True, exclude=self._withheld)
         body = extra | given | {"model": self._model}
         message = self._http.build_request("POST", request.path.removeprefix("/v1/"), json=body)

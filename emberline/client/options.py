@@ -41,6 +41,7 @@ class Settings(TypedDict, total=False):
     max_waiting: int | None
     batch_share: float | None
     step_tokens: int | None
+    drafts: bool | None
     max_output_tokens: int | None
     default_temperature: float | None
     default_top_p: float | None

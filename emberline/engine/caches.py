@@ -46,24 +46,35 @@ class CacheManager:
     def next_chunk(self, sequence: Sequence, budget: int) -> Chunk | None:
         """Reserve all that the sequence's next chunk needs, or nothing if some of it is not free."""
         chunk = Chunk(sequence, sequence.computed, _chunk_end(sequence, budget))
-        blocks = self.blocks.blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        in_window = self.blocks.blocks_for(chunk.end) - len(sequence.window_blocks) if self._window else 0
         states = int(self.states.size > 0 and sequence.state is None)
-        if blocks or in_window or states:
-            if blocks > self.blocks.free or in_window > self.window_blocks.free or states > self.states.free:
-                return None
-            sequence.blocks += self.blocks.take([], blocks)
-            sequence.window_blocks += self.window_blocks.take([], in_window)
-            if states:
-                [sequence.state] = self.states.take([], 1)
-        sequence.computed = chunk.end
-        if self._share_prefixes:
-            self._publish(chunk)
+        if states > self.states.free or not self._reserve(sequence, len(sequence.tokens), chunk.end):
+            return None
+        if states:
+            [sequence.state] = self.states.take([], 1)
+        self.advance(sequence, chunk.end)
         if self._window or sequence.saved_state is not None:
             self._unsettled.append(chunk)
         if chunk.end in sequence.saves_at:
             self._saving.append(chunk)
         return chunk
+
+    def with_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
+        """The chunk with its drafts, if blocks are free for them. They count as computed only if kept."""
+        end = chunk.end + len(drafts)
+        return (
+            chunk._replace(end=end, drafts=tuple(drafts))
+            if self._reserve(chunk.sequence, end, end)
+            else chunk
+        )
+
+    def advance(self, sequence: Sequence, end: int) -> None:
+        """Blocks are cached before they are computed, so that prompts that arrive together share them."""
+        if self._share_prefixes:
+            for index in range(sequence.computed // self._size, end // self._size):
+                self.blocks.publish(sequence, index, sequence.blocks[index])
+                if self._window:
+                    self.window_blocks.publish(sequence, index, sequence.window_blocks[index])
+        sequence.computed = end
 
     def must_wait(self, sequence: Sequence) -> bool:
         """Whether the step so far saves a state that this sequence can start from in the next step."""
@@ -109,13 +120,16 @@ class CacheManager:
                 usable = end
         return usable
 
-    def _publish(self, chunk: Chunk) -> None:
-        """Cache the blocks before they are computed, so that prompts that arrive together share them."""
-        sequence = chunk.sequence
-        for index in range(chunk.start // self._size, chunk.end // self._size):
-            self.blocks.publish(sequence, index, sequence.blocks[index])
-            if self._window:
-                self.window_blocks.publish(sequence, index, sequence.window_blocks[index])
+    def _reserve(self, sequence: Sequence, end: int, window_end: int) -> bool:
+        """Give the sequence blocks up to these positions, or none if there are too few."""
+        blocks = self.blocks.blocks_for(end) - len(sequence.blocks)
+        in_window = self.blocks.blocks_for(window_end) - len(sequence.window_blocks) if self._window else 0
+        if blocks > 0 or in_window > 0:
+            if blocks > self.blocks.free or in_window > self.window_blocks.free:
+                return False
+            sequence.blocks += self.blocks.take([], max(0, blocks))
+            sequence.window_blocks += self.window_blocks.take([], max(0, in_window))
+        return True
 
     def _first_in_window(self, position: int) -> int:
         return max(0, position - self._window + 1) // self._size
@@ -135,7 +149,9 @@ class CacheManager:
 def _chunk_end(sequence: Sequence, budget: int) -> int:
     """A chunk stops where a state is to be saved, and never inside an image whose tokens see each other."""
     start = sequence.computed
-    end = min(len(sequence.tokens), start + budget, *(at for at in sequence.saves_at if at > start))
+    end = min(len(sequence.tokens), start + budget)
+    for at in sequence.saves_at:
+        end = at if start < at < end else end
     if sequence.images and sequence.images.is_bidirectional:
         for span in sequence.images.spans:
             if span.start < end < span.stop:

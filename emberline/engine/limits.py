@@ -15,6 +15,8 @@ class Limits:
     window: int = 0  # how many tokens the window layers keep, or 0 if there are none
     window_blocks: int = 0  # enough for the window and the widest chunk, or as many as `blocks`
     states: int = 0  # slots for recurrent layers: 0 if there are none, or else at least 2
+    # How many rows take as long to compute as the weights take to read. 0: no drafts.
+    free_rows: int = 0
 
     @property
     def tokens(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from emberline.engine.limits import Limits
 from emberline.engine.sequence import Chunk, Draw, Images, Sequence
@@ -31,6 +31,14 @@ class Runner(Protocol):
 
     def forget(self, sequence: Sequence) -> None:
         """Drop whatever is held for a sequence that ended or was preempted."""
+
+
+@runtime_checkable
+class Verifier(Protocol):
+    """A runner whose chunks may carry drafts."""
+
+    def sample_again(self, sequences: list[Sequence]) -> list[Draw]:
+        """Sample from the last step's logits, for sequences whose tokens since then were all their drafts."""
 
 
 @dataclass(frozen=True)

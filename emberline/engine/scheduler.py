@@ -2,14 +2,19 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import chain, islice
 
 from emberline.engine.caches import CacheManager
+from emberline.engine.drafts import MOST_DRAFTS
 from emberline.engine.limits import Limits
 from emberline.engine.sequence import Chunk, Sequence
 from emberline.protocol.base import Priority
+from emberline.protocol.deltas import FinishReason
 
 _CALM_STEPS = 64  # steps to wait after running out of memory before the token budget may grow again
+_FULL = 3  # a step of this many times `Limits.free_rows` takes no drafts
+_LEAST_CHANCE = 0.15  # for a draft, however cheap its row
 
 
 class _Budget:
@@ -74,21 +79,25 @@ class Scheduler:
         self._promote()
         queue, live = self._ordered(), self._queues[Priority.LIVE]
         # While a live call waits for its first token, skip the batch queue, to keep the step short.
-        is_urgent = any(each.priority is Priority.LIVE and not each.output_length for each in live)
+        is_urgent = any(not each.output_length and each.priority is Priority.LIVE for each in live)
         chunks, budget = [], self._budget.spend()
         for place in range(len(live if is_urgent else queue)):
             if budget <= 0 or not (chunk := self._make_room(queue, place, budget)):
                 break
             chunks.append(chunk)
             budget -= chunk.width
+        self._add_drafts(chunks, budget)
         self._count_share(chunks)
         return chunks
 
-    def record(self, sequence: Sequence, token: int) -> None:
+    def record(self, sequence: Sequence, token: int, *, was_drafted: bool) -> FinishReason | None:
         sequence.tokens.append(token)
-        if sequence.finish_reason:
+        if finish_reason := sequence.finish_reason:
             self._budget.recover()
             self.remove(sequence)
+        elif was_drafted:
+            self.caches.advance(sequence, len(sequence.tokens))
+        return finish_reason
 
     def abandon(self, chunk: Chunk) -> None:
         """End a sequence whose chunk failed."""
@@ -119,14 +128,31 @@ class Scheduler:
         sequence = queue[place]
         if sequence not in self._running and self.caches.must_wait(sequence):
             return None
-        victims = (queue[at] for at in range(len(queue) - 1, place, -1) if queue[at] in self._running)
         reserve = self.caches.next_chunk if sequence in self._running else self._admit
+        last = len(queue)
         while not (chunk := reserve(sequence, budget)):
-            victim = next(victims, None)
-            if victim is None:
+            last = next((at for at in range(last - 1, place, -1) if queue[at] in self._running), 0)
+            if not last:
                 return None
-            self._release(victim)
+            self._release(queue[last])
         return chunk
+
+    def _add_drafts(self, chunks: list[Chunk], budget: int) -> None:
+        """A draft is worth its row if its chance of being kept is above the rows' share of a step's time."""
+        free, rows = self._limits.free_rows, self._budget.tokens - budget
+        most = min(self._budget.tokens, _FULL * free)
+        for place, chunk in enumerate(chunks):
+            if rows >= most:
+                break
+            sequence = chunk.sequence
+            if not (sequence.output_length and chunk.catches_up):
+                continue
+            room = min(most - rows, MOST_DRAFTS, sequence.sampling.max_tokens - sequence.output_length - 1)
+            odds = [max(_LEAST_CHANCE, count / (count + free)) for count in range(rows, rows + room)]
+            with sequence.guide.probing() if sequence.guide else nullcontext() as probe:
+                drafts = sequence.drafter.draft(sequence.prompt_length, odds, probe)
+            chunks[place] = self.caches.with_drafts(chunk, drafts)
+            rows += len(chunks[place].drafts)
 
     def _admit(self, sequence: Sequence, budget: int) -> Chunk | None:
         if len(self._running) >= self._limits.max_running:
@@ -153,12 +179,13 @@ class Scheduler:
         stop at zero and earn live calls no credit.
         """
         live, batch = self._queues[Priority.LIVE], self._queues[Priority.BATCH]
+        if len({sequence.priority for sequence in chain(live, batch)}) < len(Priority):
+            self._owed = 0  # with only one kind of request, neither delays the other
+            return
         lines = [chunk for chunk in chunks if chunk.sequence.priority is Priority.BATCH]
         self._owed += self._limits.batch_share * sum(chunk.width for chunk in chunks)
         self._owed -= sum(chunk.width for chunk in lines if chunk.sequence in live)
         self._owed -= min(max(0, self._owed), sum(chunk.width for chunk in lines if chunk.sequence in batch))
-        if {sequence.priority for sequence in chain(live, batch)} != set(Priority):
-            self._owed = 0  # with only one kind of request, neither delays the other
 
     def _promote(self) -> None:
         """Once batch lines are owed a full step, move the oldest ahead of live calls not yet admitted."""

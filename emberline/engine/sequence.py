@@ -1,14 +1,18 @@
 """The engine's data: a sequence with its sampling and images, a sampled token and a scheduled chunk."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+from emberline.engine.drafts import Drafter, Probe
+from emberline.engine.tally import Tally
 from emberline.protocol.base import Priority
 from emberline.protocol.deltas import FinishReason
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sampling:
     max_tokens: int
     temperature: float = 0
@@ -26,6 +30,11 @@ class Sampling:
     ranks: int = 0  # how many top logprobs to report with each sampled token
     choices: int = 1  # how many sequences the request samples from this prompt
 
+    @cached_property
+    def changes_logits(self) -> bool:
+        penalties = self.frequency_penalty, self.presence_penalty, self.no_repeat_ngram_size
+        return self.repetition_penalty != 1 or any(penalties) or bool(self.logit_bias)
+
 
 class Draw(NamedTuple):
     token: int
@@ -39,6 +48,9 @@ class Guide(Protocol):
 
     def accept(self, token: int) -> None:
         """Advance past the sampled token. Raises `ApiError` if the sequence cannot continue."""
+
+    def probing(self) -> AbstractContextManager[Probe | None]:
+        """Lends a way to walk ahead, if there is one, and then returns to where the guide was."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +80,7 @@ class Sequence:
         self.priority = priority
         self.guide: Guide | None = None
         self.images: Images | None = None
+        self.prediction: list[int] = []  # the reply that the caller expects
         # The scheduler fills these in.
         self.computed = 0
         self.blocks: list[int] = []
@@ -82,6 +95,18 @@ class Sequence:
         # A runner fills these in.
         self.prompt_scores: list[Draw] | None = None  # prompt logprobs; [] requests them
         self.embedding: list[float] = []
+
+    @cached_property
+    def in_all(self) -> Tally:
+        return Tally(self.tokens, 0)
+
+    @cached_property
+    def in_reply(self) -> Tally:
+        return Tally(self.tokens, self.prompt_length)
+
+    @cached_property
+    def drafter(self) -> Drafter:
+        return Drafter(self.tokens, self.prediction)
 
     @property
     def output(self) -> list[int]:
@@ -100,18 +125,23 @@ class Sequence:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        if self.output_length and self.tokens[-1] in self.sampling.end_tokens:
+        made = len(self.tokens) - self.prompt_length
+        if made and self.tokens[-1] in self.sampling.end_tokens:
             return "stop"
-        return "length" if self.output_length >= self.sampling.max_tokens else None
+        return "length" if made >= self.sampling.max_tokens else None
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """The tokens `start:end` of a sequence, to be computed in this step."""
+class Chunk(NamedTuple):
+    """The positions `start:end` of a sequence, to be computed in this step."""
 
     sequence: Sequence
     start: int
     end: int
+    drafts: tuple[int, ...] = ()  # guesses that fill its last positions, past the sequence's own tokens
+
+    @property
+    def tokens(self) -> list[int]:
+        return [*self.sequence.tokens[self.start : self.end - len(self.drafts)], *self.drafts]
 
     @property
     def width(self) -> int:
@@ -119,7 +149,7 @@ class Chunk:
 
     @property
     def catches_up(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+        return self.end - len(self.drafts) == len(self.sequence.tokens)
 
     @property
     def unscored(self) -> range:

@@ -187,6 +187,18 @@ class GenerationRequest(BackendRequest):
         return self.best_of or self.n
 
     @property
+    def prediction(self) -> str:
+        """The reply that the caller expects. It is only a hint, so one of another shape is ignored."""
+        match self._extra.get("prediction"):
+            case {"content": str(text)}:
+                pieces: list[object] = [text]
+            case {"content": list(parts)}:
+                pieces = [part.get("text") for part in parts if isinstance(part, dict)]
+            case _:
+                pieces = []
+        return "".join(each for each in pieces if isinstance(each, str)).encode(errors="ignore").decode()
+
+    @property
     def token_limit(self) -> int | None:
         return self.max_tokens
 

@@ -32,8 +32,11 @@ class StreamFormat:
     end: bytes = b""
 
 
+_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
 def _line(value: Json) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
+    return _as_json(value).encode() + b"\n"
 
 
 def _event_stream(frames: AsyncIterator[bytes], headers: Mapping[str, str]) -> Response:

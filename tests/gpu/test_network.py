@@ -12,7 +12,7 @@ from emberline.model.loading import load_model
 from emberline.model.torch import gpu
 from emberline.model.torch.gpu import graphs
 from emberline.settings import Settings
-from tests.emberline.model.torch.test_sampling import demanding_sequences
+from tests.emberline.model.test_sampling import demanding_sequences
 from tests.gpu.steps import scattered_tables, step_of
 from tests.support.models import Driver, save_tiny
 
@@ -56,6 +56,18 @@ def test_a_graph_follows_each_step_and_its_padding_touches_only_the_scratch_bloc
         assert (keys != before).flatten(1).any(1).nonzero().flatten().tolist() == sorted(step.slots(16))
         for at in members:
             lengths[at] += 1
+
+
+def test_drafts_are_checked_inside_a_graph(tuned, plain, monkeypatch):
+    expected = Driver(plain.runner, plain.limits)
+    tokens, _ = expected.finish(expected.add(list(range(5, 19)), 6))
+    driver = Driver(tuned.runner, tuned.limits)
+    sequence = driver.add(list(range(5, 19)), 6)
+    sequence.prediction = tokens[:4]
+    driver.engine.step()
+    monkeypatch.setattr(tuned.runner.network, "eager", None)
+    driver.engine.step()
+    assert sequence.output == tokens[:5]  # its drafts crossed into a new block
 
 
 @pytest.mark.slow

@@ -57,6 +57,7 @@ class BuiltinBackend(Backend):
         self._starting = threading.Lock()
         self._preparer: Future[Generator | Embedder] = Future()
         self._admission = Admission(settings.max_running + settings.max_waiting)
+        self._max_running: int | None = None
         self._engine: Engine | None = None
         self._client: EngineClient  # set once the model is loaded
 
@@ -67,6 +68,10 @@ class BuiltinBackend(Backend):
     @property
     def is_ready(self) -> bool:
         return self._preparer.done() and not self._preparer.exception()
+
+    @property
+    def max_running(self) -> int | None:
+        return self._max_running
 
     def start(self) -> None:
         with self._starting:
@@ -99,6 +104,8 @@ class BuiltinBackend(Backend):
             limits = replace(model.limits, batch_share=self._settings.batch_share)
             engine = self._engine = Engine(model.runner, limits)
             engine.probe()
+            self._max_running = max(limits.max_running, self._settings.max_running)
+            self._admission.capacity = self._max_running + self._settings.max_waiting
             client = self._client = EngineClient(engine, model)
             self._preparer.set_result(
                 Embedder(client, model, model.embedding)

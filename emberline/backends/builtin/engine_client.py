@@ -1,93 +1,22 @@
-"""Connects the event loop to the engine thread: submits sequences and streams their tokens back. Also holds
-the size checks that a request must pass before the tokenizer or the engine works on it.
-"""
+"""Submits sequences to the engine, and holds the size checks that a request must pass first."""
 
-import asyncio
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from emberline import logs
-from emberline.engine.loop import Engine, Token
+from emberline.backends.builtin.token_stream import Courier, TokenStream
+from emberline.engine.loop import Engine
 from emberline.engine.runner import LoadedModel
 from emberline.engine.sequence import Sequence
-from emberline.metrics import Load, arrival, metrics
-from emberline.protocol.base import BackendRequest, Priority, Prompt, invalid, too_long
+from emberline.metrics import Load
+from emberline.protocol.base import BackendRequest, Prompt, invalid, too_long
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.embeddings import EmbeddingRequest
-from emberline.protocol.errors import ApiError, TooLarge
-
-MAX_UNREAD_TOKENS = 2048
+from emberline.protocol.errors import TooLarge
 
 CHARACTERS_PER_TOKEN = 32  # a generous upper limit: ordinary text averages four
 _ALWAYS_TOKENIZED = 100_000  # characters; this many tokenize quickly, and the error can then count tokens
 MAX_TEXT_CHARACTERS = 4_000_000  # summed over all prompts of a request
-
-
-class TokenStream:
-    """Streams the tokens of one request's sequences from the engine.
-
-    If the reader falls far behind, each sequence is taken out of the engine as if preempted, and resubmitted
-    once its last token has been read. So a stalled client holds few tokens, and no slot or KV block.
-    """
-
-    def __init__(self, engine: Engine, sequences: list[Sequence]) -> None:
-        self.unfinished = set(sequences)
-        self._sequences = sequences
-        self._is_live = sequences[0].priority is Priority.LIVE
-        self._engine = engine
-        self._loop = asyncio.get_running_loop()
-        self._tokens: asyncio.Queue[tuple[Token | ApiError, bool]] = asyncio.Queue()
-        self._made = self._read = 0  # counted by the engine thread and by the event loop, respectively
-        self._arrived = arrival.get(time.monotonic())
-        engine.submit(sequences, self._deliver)
-
-    async def next(self) -> Token:
-        while True:
-            token, has_left = await self._tokens.get()
-            if isinstance(token, ApiError):
-                raise token
-            self._count_token()
-            if token.sequence in self.unfinished:  # otherwise the engine ran past a stop string
-                if has_left:
-                    self._engine.submit([token.sequence], self._deliver)
-                return token
-
-    def end(self, sequence: Sequence) -> None:
-        self.unfinished.remove(sequence)
-        self._engine.cancel(sequence)
-
-    def close(self) -> None:
-        for sequence in list(self.unfinished):
-            self.end(sequence)
-        begun = [each for each in self._sequences if each.choice == 0 and each.cached_tokens is not None]
-        prompt_tokens = sum(sequence.prompt_length for sequence in begun)
-        metrics().prompt_tokens.inc(prompt_tokens)
-        metrics().cached_tokens.inc(sum(sequence.cached_tokens or 0 for sequence in begun))
-        if self._is_live:
-            logs.note(prompt_tokens=prompt_tokens, generated_tokens=self._read)
-
-    def _count_token(self) -> None:
-        self._read += 1
-        metrics().generated_tokens.inc()
-        if self._read == 1 and self._is_live:
-            metrics().first_token_seconds.observe(seconds := time.monotonic() - self._arrived)
-            logs.note(first_token_seconds=round(seconds, 3))
-
-    def _deliver(self, token: Token | ApiError) -> None:
-        """Runs on the engine's thread, so that its cancel takes effect before the sequence's next step."""
-        self._made += 1
-        leaves = False
-        if (
-            self._made - self._read > MAX_UNREAD_TOKENS
-            and isinstance(token, Token)
-            and not token.finish_reason
-        ):
-            self._engine.cancel(token.sequence)
-            leaves = True
-        with suppress(RuntimeError):  # the caller's loop has closed
-            self._loop.call_soon_threadsafe(self._tokens.put_nowait, (token, leaves))
 
 
 class EngineClient:
@@ -95,6 +24,8 @@ class EngineClient:
 
     def __init__(self, engine: Engine, model: LoadedModel) -> None:
         self._engine = engine
+        self._courier = Courier()
+        engine.after_step = self._courier.send
         self._model = model
         self.context_length = model.context_length
         self._runs: set[TokenStream] = set()
@@ -127,7 +58,7 @@ class EngineClient:
 
     @contextmanager
     def running(self, sequences: list[Sequence]) -> Iterator[TokenStream]:
-        self._runs.add(run := TokenStream(self._engine, sequences))
+        self._runs.add(run := TokenStream(self._engine, self._courier, sequences))
         try:
             yield run
         finally:

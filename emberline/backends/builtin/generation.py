@@ -95,7 +95,7 @@ class Generator:
         sequences = [Sequence(prompt.tokens, sampling, choice, priority) for choice in range(request.samples)]
         for sequence in sequences:
             sequence.guide = prompt.guide.copy() if prompt.guide else None
-            sequence.images = prompt.images
+            sequence.images, sequence.prediction = prompt.images, prompt.prediction
         if isinstance(request, CompletionRequest) and request.echo and request.ranks is not None:
             sequences[0].prompt_scores = []  # it runs first, and the other choices reuse its logprobs
         return sequences

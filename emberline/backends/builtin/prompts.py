@@ -4,11 +4,13 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from emberline.backends.builtin.engine_client import most_characters
 from emberline.engine.runner import LoadedModel
 from emberline.engine.sequence import Images
 from emberline.protocol.base import Priority, unsupported
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.completions import CompletionRequest
+from emberline.protocol.generation import GenerationRequest
 from emberline.settings import Settings
 from emberline.text.chat_template import ChatFormat, refusals
 from emberline.text.reply_format import ReplyFormat, ReplyFormats
@@ -29,6 +31,7 @@ class PreparedPrompt:
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     markers: set[int] = field(default_factory=set)
     end_tokens: frozenset[int] = frozenset()  # those that end the reply, besides the model's own
+    prediction: list[int] = field(default_factory=list)
 
 
 class PromptBuilder:
@@ -75,12 +78,13 @@ class PromptBuilder:
             reply_format=reply_format,
             markers=self._replies.markers(reply_format),
             end_tokens=self._turn_ends,
+            prediction=self._prediction(request),
         )
 
     def _completion_prompts(
         self, request: CompletionRequest, guide: "GrammarGuide | None"
     ) -> list[PreparedPrompt]:
-        prompts = []
+        prompts, prediction = [], self._prediction(request)
         for prompt in request.prompt:
             if not isinstance(prompt, str):
                 tokens, text = prompt, None
@@ -88,8 +92,15 @@ class PromptBuilder:
                 tokens, text = self.vocabulary.encode_gap(prompt, request.suffix), prompt
             else:
                 tokens, text = self.vocabulary.encode_prompt(prompt), prompt
-            prompts.append(PreparedPrompt(tokens, request.stop, text if request.echo else "", guide=guide))
+            echo = text if request.echo else ""
+            prompts.append(PreparedPrompt(tokens, request.stop, echo, guide=guide, prediction=prediction))
         return prompts
+
+    def _prediction(self, request: GenerationRequest) -> list[int]:
+        """No reply is longer than the context, so the rest of a prediction is of no use."""
+        most = self._model.context_length
+        text = request.prediction[: most_characters(most)]
+        return self.vocabulary.encode_as_text(text)[:most] if text else []
 
     def _encode(self, request: ChatRequest) -> tuple[list[int], Images | None]:
         urls = [url for message in request.messages for url in message.image_urls]

@@ -11,12 +11,13 @@ from emberline.model.spec.caches import CacheCosts
 from emberline.model.torch import hardware
 from emberline.model.torch.gpu.graphs import graph_sizes
 from emberline.model.torch.hardware import MIB
-from emberline.model.torch.sampling import GPU_ROWS_AT_ONCE
+from emberline.model.torch.sampling import TorchDevice
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
 _CPU_POOL_BYTES, _CPU_SPARE_BYTES = 2048 * MIB, 96 * MIB
 _GPU_RUNNING = 256
+_CPU_FREE_ROWS, _GPU_FREE_ROWS = 12, 32
 _GPU_OVERHEAD = 768 * MIB  # kernels, cuBLAS, the CUDA graphs, and fragmentation
 _IMAGE_ENCODER_OVERHEAD = 1024 * MIB
 _SAMPLER_COPIES = 12  # float32 copies of its rows that the sampler holds while it sorts them
@@ -74,11 +75,13 @@ def size_pools(
     if on_cpu and not settings.kv_cache_mb:  # a CPU's pool takes memory only as it is touched
         spare_tokens = max(_CPU_SPARE_BYTES // max(1, costs.token + costs.window_token), 2 * costs.window)
         limits = replace(limits, spare_blocks=spare_tokens // Limits.block_tokens)
+    if settings.drafts:
+        limits = replace(limits, free_rows=_CPU_FREE_ROWS if on_cpu else _GPU_FREE_ROWS)
     return limits, min(wanted, limits.tokens)
 
 
 def _working_bytes(model: Architecture, step_tokens: int, running: int, dtype: torch.dtype) -> int:
     activations = step_tokens * (8 * model.hidden_size + 4 * model.inner_size) * dtype.itemsize
     logits = (running + sum(graph_sizes(running))) * model.vocabulary_size * dtype.itemsize
-    sampler = min(running, GPU_ROWS_AT_ONCE) * model.vocabulary_size * 4 * _SAMPLER_COPIES
+    sampler = min(running, TorchDevice.rows_at_once) * model.vocabulary_size * 4 * _SAMPLER_COPIES
     return activations + logits + sampler + _GPU_OVERHEAD + _IMAGE_ENCODER_OVERHEAD * model.has_images

@@ -29,19 +29,39 @@ class Step:
     def __init__(self, chunks: list[Chunk]) -> None:
         self.chunks = chunks
         self.blocks = [chunk.sequence.blocks for chunk in chunks]
-        self.first_rows = [0, *accumulate(chunk.width for chunk in chunks[:-1])]
-        self.tokens = [token for chunk in chunks for token in chunk.sequence.tokens[chunk.start : chunk.end]]
-        self.positions = list(chain.from_iterable(map(_rope_positions, chunks)))
-        placed = list(zip(chunks, self.first_rows, strict=True))
-        drawing = [row + chunk.width - 1 for chunk, row in placed if chunk.catches_up]
-        scoring = [row + position - chunk.start for chunk, row in placed for position in chunk.unscored]
-        self.wanted_rows = drawing + scoring  # logits are computed only for these rows
+        self.first_rows: list[int] = []
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
         # The chunks that are not yet past their last image, each with its first row.
-        self.looking = [
-            (chunk, row, images)
-            for chunk, row in placed
-            if (images := chunk.sequence.images) and chunk.start < images.spans[-1].stop
+        self.looking: list[tuple[Chunk, int, Images]] = []
+        drawing: list[int] = []
+        scoring: list[int] = []
+        for chunk in chunks:
+            sequence, start, end, drafts = chunk
+            row, shift = len(self.tokens), 0
+            if images := sequence.images:
+                shift = images.shift
+                self.looking += [(chunk, row, images)] * (start < images.spans[-1].stop)
+            self.first_rows.append(row)
+            self.tokens += chunk.tokens
+            self.positions += range(start + shift, end + shift)
+            if chunk.catches_up:
+                drawing += range(len(self.tokens) - 1 - len(drafts), len(self.tokens))
+            if sequence.prompt_scores is not None:
+                scoring += [row + position - start for position in chunk.unscored]
+        self.wanted_rows = drawing + scoring  # logits are computed only for these rows
+
+    def row_by_row(self) -> Self:
+        """An equal step, with a chunk for each row: all keys are stored before any is read."""
+        if len(self.chunks) == len(self.tokens):
+            return self
+        step = copy.copy(self)
+        step.chunks = [
+            Chunk(each.sequence, at, at + 1) for each in self.chunks for at in range(each.start, each.end)
         ]
+        step.blocks = [chunk.sequence.blocks for chunk in step.chunks]
+        step.first_rows = list(range(len(step.chunks)))
+        return step
 
     def in_window(self) -> Self:
         """The same step, with the block tables of the window pool."""
@@ -97,11 +117,6 @@ class Step:
                 if start < end:
                     rows = range(row + start - chunk.start, row + end - chunk.start)
                     yield rows, images, first + start - span.start
-
-
-def _rope_positions(chunk: Chunk) -> range:
-    shift = images.shift if (images := chunk.sequence.images) else 0
-    return range(chunk.start + shift, chunk.end + shift)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from transformers import DynamicCache
 from emberline.engine.sequence import Chunk, Draw, Sampling, Sequence
 from emberline.model.spec.caches import CacheCosts
 from emberline.model.torch.hardware import naming_out_of_memory
-from emberline.model.torch.runner import score_prompt
-from emberline.model.torch.sampling import sample
+from emberline.model.torch.runner import sample_from, score_prompt
 from emberline.model.transformers.image_encoder import on_device
 
 _SCORED_AT_ONCE = 512
@@ -46,7 +45,7 @@ class StockRunner:
     @naming_out_of_memory()
     def run(self, chunks: list[Chunk]) -> list[Draw]:
         sequences = [chunk.sequence for chunk in chunks if chunk.catches_up]
-        return [sample(self._next_logits(sequence), [sequence])[0] for sequence in sequences]
+        return [sample_from(self._next_logits(sequence), [sequence])[0] for sequence in sequences]
 
     def forget(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)

@@ -28,6 +28,7 @@ from handler.http.sse import CHUNKS, EVENTS, LINES, StreamFormat
 log = logging.getLogger(__name__)
 
 _DEADLINE_MARGIN_SECONDS = 1
+_FRAMES_AT_ONCE = 64
 
 
 def inference_routes(service: Service) -> APIRouter:
@@ -140,15 +141,26 @@ async def _until_disconnect(request: Request) -> None:
 async def _frames(
     reply: Reply, stream_format: StreamFormat, deadline: float | None
 ) -> AsyncGenerator[bytes, None]:
-    sent = 0
+    """Frames that are ready together go out in one write, so a busy server spends less on each."""
+    ready: asyncio.Queue[bytes | None] = asyncio.Queue(_FRAMES_AT_ONCE)
+    making = asyncio.create_task(_make_frames(reply, stream_format, deadline, ready))
     try:
-        async with aclosing(reply.chunks()) as chunks:
-            while True:
-                async with _before(deadline):
-                    chunk = await anext(chunks, None)
-                if chunk is None:
-                    break
-                yield stream_format.frame(chunk)
+        frames: list[bytes | None] = []
+        while None not in frames:
+            frames = [await ready.get(), *(ready.get_nowait() for _ in range(ready.qsize()))]
+            yield b"".join(filter(None, frames))
+    finally:
+        making.cancel()
+
+
+async def _make_frames(
+    reply: Reply, stream_format: StreamFormat, deadline: float | None, ready: asyncio.Queue[bytes | None]
+) -> None:
+    sent, last = 0, stream_format.end
+    try:
+        async with _before(deadline), aclosing(reply.chunks()) as chunks:
+            async for chunk in chunks:
+                await ready.put(stream_format.frame(chunk))
                 sent += 1
     except Exception as error:
         if not isinstance(error, ApiError):
@@ -156,6 +168,6 @@ async def _frames(
         failure = as_api_error(error)
         logs.note(error=failure.code or failure.type)
         metrics().broken_streams.inc()
-        yield stream_format.frame(stream_format.failure(failure, sent))
-    else:
-        yield stream_format.end
+        last = stream_format.frame(stream_format.failure(failure, sent))
+    await ready.put(last)
+    await ready.put(None)

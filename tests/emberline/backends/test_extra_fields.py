@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 import httpx2
 import pytest
 
-from emberline.backends.relay import RelayBackend
+from emberline.backends.relay import RelayBackend, upstream_client
 from emberline.flags import load_settings
 from emberline.protocol.base import Priority
 from emberline.protocol.embeddings import EmbeddingRequest
@@ -19,6 +19,7 @@ from tests.support.serving import client_for, error_of, serving, settings_for, u
 from tests.support.upstream import Exchange, Upstream
 
 CHAT = {"messages": user("Hi")}
+GUESS = {"type": "content", "content": "Hello"}
 
 
 @contextmanager
@@ -43,9 +44,20 @@ def post(url, path, **body):
 
 def test_by_default_none_is_passed_on(tmp_path):
     with relay(tmp_path, "") as (url, seen):
-        assert post(url, "chat/completions", **CHAT, xargs=1, min_tokens=0).is_success
+        assert post(url, "chat/completions", **CHAT, xargs=1, min_tokens=0, prediction=GUESS).is_success
         assert error_of(post(url, "chat/completions", **CHAT, min_tokens=3), 400)["param"] == "min_tokens"
         assert [each.body for each in seen] == [CHAT | {"model": SMOL}]
+
+
+def test_a_prediction_is_passed_on_to_another_emberline(tmp_path):
+    upstream = Upstream()
+    with http_server(Exchange, upstream) as address:
+        settings = settings_for(upstream_url=address, store=str(tmp_path))
+        with serving(
+            settings, RelayBackend(settings, upstream_client(settings), "It", is_emberline=True)
+        ) as url:
+            assert post(url, "chat/completions", **CHAT, prediction=GUESS).is_success
+    assert upstream.seen[-1].body["prediction"] == GUESS
 
 
 def test_listed_fields_are_passed_on_from_chat_responses_and_batch_lines(listing):

@@ -16,7 +16,9 @@ BLOCK, IMAGE_TOKENS = 4, 6
 
 
 def next_token(tokens):
-    return zlib.crc32(bytes(tokens)) % 3
+    """Mostly the token of three places back, so that drafts both hit and miss."""
+    chance = zlib.crc32(bytes(tokens))
+    return tokens[-3] if len(tokens) > 2 and chance % 5 else chance % 3
 
 
 class CheckingRunner:
@@ -39,10 +41,16 @@ class CheckingRunner:
         earlier = dict(self.slots)  # a GPU computes the chunks' states side by side
         for chunk in chunks:
             for at in range(chunk.start, chunk.end):
-                self.slots |= dict.fromkeys(self._places(chunk.sequence, at), seen(chunk.sequence, at + 1))
-            self.slots["state", chunk.sequence.state] = seen(chunk.sequence, chunk.end)
+                self.slots |= dict.fromkeys(self._places(chunk.sequence, at), seen(chunk, at + 1))
+            self.slots["state", chunk.sequence.state] = seen(chunk, chunk.end)
         self.misreads += [chunk for chunk in chunks if not self._reads_its_own(chunk, chunks, earlier)]
         return [Draw(next_token(chunk.sequence.tokens), 0.0) for chunk in chunks if chunk.catches_up]
+
+    def sample_again(self, sequences):
+        for each in sequences:
+            last = self._places(each, len(each.tokens) - 1)[0]
+            assert self.slots[last][0] == each.tokens
+        return [Draw(next_token(each.tokens), 0.0) for each in sequences]
 
     def forget(self, sequence):
         pass
@@ -57,7 +65,7 @@ class CheckingRunner:
         sequence = chunk.sequence
         for at in range(chunk.end):
             places = self._places(sequence, at)[: 2 if at > chunk.start - self.limits.window else 1]
-            if any(self.slots.get(place) != seen(sequence, at + 1) for place in places):
+            if any(self.slots.get(place) != seen(chunk, at + 1) for place in places):
                 return False
         if sequence.images and any(span.start < chunk.end < span.stop for span in sequence.images.spans):
             return False
@@ -65,13 +73,15 @@ class CheckingRunner:
             return True
         source = sequence.state if sequence.saved_state is None else sequence.saved_state
         written_by_others = {each.sequence.state for each in chunks if each is not chunk}
-        is_right = not chunk.start or earlier.get(("state", source)) == seen(sequence, chunk.start)
+        is_right = not chunk.start or earlier.get(("state", source)) == seen(chunk, chunk.start)
         return is_right and not {source, sequence.state} & written_by_others
 
 
-def seen(sequence, end):
-    images = sequence.images
-    return sequence.tokens[:end], images.digest if images and end > images.spans[0].start else None
+def seen(chunk, end):
+    images = chunk.sequence.images
+    return [*chunk.sequence.tokens, *chunk.drafts][:end], images.digest if images and end > images.spans[
+        0
+    ].start else None
 
 
 def at_most(tokens):
@@ -88,10 +98,11 @@ class Bench:
         spare_blocks=None,
         window=0,
         states=0,
+        free_rows=0,
         window_blocks=None,
     ):
         least = -(-(window + max(step_tokens, IMAGE_TOKENS)) // BLOCK) + 1
-        sides = window, window and (window_blocks or least), states
+        sides = window, window and (window_blocks or least), states, free_rows
         self.limits = Limits(blocks, step_tokens, max_running, BLOCK, batch_share, spare_blocks, *sides)
         self.runner = CheckingRunner(self.limits)
         self.engine = Engine(self.runner, self.limits)

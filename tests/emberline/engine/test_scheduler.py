@@ -37,6 +37,7 @@ shapes = st.tuples(
     st.none() | st.integers(0, 4),
     st.sampled_from([0, 0, 1, 4, 7]),  # window
     st.sampled_from([0, 0, 2, 3, 9]),  # states
+    st.sampled_from([0, 3, 12]),  # free rows, for drafts
 )
 
 

@@ -26,7 +26,7 @@ def graph_sizes(max_running: int) -> list[int]:
 
 
 class GraphedNetwork:
-    """Pads a decode step to the next batch size that has a graph. Any other step runs eagerly."""
+    """Pads a decode step, with its drafts, to the next batch size that has a graph. Others run eagerly."""
 
     def __init__(self, eager: Decoder, buffers: "DecodeBuffers", record: Record, max_running: int) -> None:
         self.eager, self._buffers = eager, buffers
@@ -39,11 +39,12 @@ class GraphedNetwork:
 
     def __call__(self, step: Step) -> torch.Tensor:
         rows = len(step.tokens)
-        only_decodes = rows == len(step.chunks) and step.wanted_rows == step.first_rows and not step.looking
-        if not only_decodes or rows > self._sizes[-1]:
+        guesses = sum(len(chunk.drafts) for chunk in step.chunks)
+        only_decodes = rows == len(step.chunks) + guesses and step.wanted_rows == list(range(rows))
+        if not only_decodes or step.looking or rows > self._sizes[-1]:
             return self.eager(step)
         size = next(size for size in self._sizes if size >= rows)
-        self._buffers.load(step, padding=size - rows)
+        self._buffers.load(step.row_by_row(), padding=size - rows)
         return self._replays[size]()[:rows]
 
     @torch.inference_mode()

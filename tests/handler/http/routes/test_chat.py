@@ -250,3 +250,27 @@ def test_settings_cap_every_reply_and_a_star_takes_any_name(tmp_path, runner):
         ("gpt-5", "length")
     }
     assert (runner.sequences[0].sampling.temperature, runner.sequences[0].sampling.top_p) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "text"),
+    [
+        ({"type": "content", "content": "red fox<|im_end|>"}, "red fox<|im_end|>"),
+        (
+            {"type": "content", "content": [{"type": "text", "text": word} for word in ("red", " fox")]},
+            "red fox",
+        ),
+        ({"type": "content", "content": [7, {"text": None}]}, ""),
+        ("red fox", ""),
+    ],
+)
+def test_a_prediction_reaches_the_engine_as_text_and_an_odd_one_is_ignored(url, runner, prediction, text):
+    assert post(url, prediction=prediction).is_success
+    predicted = runner.sequences[-1].prediction
+    assert smol_tokenizer().decode(predicted) == text
+    assert END not in predicted
+
+
+def test_a_prediction_is_cut_to_the_context(url, runner):
+    assert post(url, prediction={"type": "content", "content": "fox " * 200_000}).is_success
+    assert len(runner.sequences[-1].prediction) == 512
