@@ -19,6 +19,7 @@ import torch
 
 from benchmarks.gpu_models import LARGE, SMALL, TINY, Config, Kind, save_random, stored_bytes
 from benchmarks.gpu_runs import Figures, Request
+from emberline.model.spec.machine import MIB
 from emberline.model.torch import hardware
 
 GB = 1e9
@@ -152,7 +153,7 @@ def _drop_from_page_cache(model: Path) -> None:
 
 def _seconds_to_read(model: Path) -> float:
     def read(path: Path) -> None:
-        buffer = bytearray(8 * hardware.MIB)
+        buffer = bytearray(8 * MIB)
         with path.open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass

@@ -16,9 +16,9 @@ from benchmarks.host import SEQUENCES
 from emberline.backends.builtin.backend import BuiltinBackend
 from emberline.engine.limits import Limits
 from emberline.engine.runner import LoadedModel
+from emberline.model.packed.step import Step
 from emberline.model.torch.gpu.plan import pack
-from emberline.model.torch.runner import PackedRunner
-from emberline.model.torch.step import Step
+from emberline.model.torch.runner import TorchRunner
 from emberline.service import Service
 from emberline.settings import Settings
 from handler.http.server import Server, listen
@@ -41,7 +41,7 @@ def _serve(settings: Settings) -> None:
     def read(report: torch.Tensor) -> Any:
         return _read(torch.randint(len(tokenizer), report.shape).float() if report.is_meta else report)
 
-    model = LoadedModel(PackedRunner(_network), _LIMITS, tokenizer, _CONTEXT, _VOCABULARY)
+    model = LoadedModel(TorchRunner(_network), _LIMITS, tokenizer, _CONTEXT, _VOCABULARY)
     service = Service(settings, BuiltinBackend(settings, lambda _: model))
     with listen(settings) as listener, patch.object(torch.Tensor, "tolist", read):
         Server(service, Storage.open(settings), with_worker=False).run([listener])

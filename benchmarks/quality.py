@@ -9,7 +9,7 @@ import typer
 from emberline.engine.runner import LoadedModel
 from emberline.engine.sequence import Chunk, Sampling, Sequence
 from emberline.model.loading import load_model
-from emberline.model.torch.step import Step
+from emberline.model.packed.step import Step
 from emberline.settings import Settings
 
 _PIECE = 512  # llama-perplexity also cuts a text into such pieces, and scores the second half of each

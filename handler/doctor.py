@@ -9,6 +9,7 @@ from contextlib import closing
 
 from batch.storage import Storage, check_store, ids
 from batch.storage.messages import Advance
+from emberline.model.spec import machine
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
 from emberline.service import Service
@@ -105,16 +106,16 @@ def _device(settings: Settings) -> str:
 
     device = hardware.choose_device(settings.device)
     dtype = str(hardware.choose_dtype(settings.dtype, device)).removeprefix("torch.")
-    return f"{device}, in {dtype}; {hardware.granted_cpus()} CPU(s)"
+    return f"{device}, in {dtype}; {machine.granted_cpus()} CPU(s)"
 
 
 def _memory(settings: Settings) -> str:
-    from emberline.model.torch import hardware
+    from emberline.model.loading import choose_processor
 
-    free = hardware.free_bytes(device := hardware.choose_device(settings.device)) // hardware.MIB
-    if free < _LEAST_FREE_MB:
-        raise SetupError(f"{device} has {free} MB free, which is too little for any model.")
-    return f"{device} has {free:,} MB free"
+    on = choose_processor(settings)
+    if (free := on.free_bytes() // machine.MIB) < _LEAST_FREE_MB:
+        raise SetupError(f"{on.name} has {free} MB free, which is too little for any model.")
+    return f"{on.name} has {free:,} MB free"
 
 
 def _model(settings: Settings) -> str:

@@ -45,6 +45,7 @@ def _forecast(settings: Settings) -> Forecast:
     folder, device = files.describe(settings), hardware.choose_device(settings.device)
     checks.check_kind(settings.model, folder)
     dtype = hardware.choose_dtype(settings.dtype, device)
+    on = hardware.processor(device, dtype)
     outline = loading.outline(folder, settings, dtype)
     architecture, is_mapped = checkpoint.describe(outline.config), False
     why_stock, caches = loading.why_stock(outline, architecture, settings), architecture.caches
@@ -52,7 +53,7 @@ def _forecast(settings: Settings) -> Forecast:
     if (folder / "modules.json").exists():
         path, why_stock = "embedding", None
     elif settings.tuned and not settings.device_map and (lean := _lean(folder)):
-        path, caches, is_mapped = "lean", lean.caches, cpu.serves(settings, device, dtype)
+        path, caches, is_mapped = "lean", lean.caches, cpu.serves(settings, on)
     quantised_as, weights = _weights(folder, outline, settings)
     return Forecast(
         folder=folder,
@@ -61,9 +62,7 @@ def _forecast(settings: Settings) -> Forecast:
         weight_bytes=weights.held(None if is_mapped else dtype.itemsize),
         quantised_as=quantised_as,
         packed_as=None if Scheme.read(folder) else checkpoint.quantisation(outline.config),
-        costs=caches.costs(
-            dtype.itemsize, None if why_stock else cpu.kv_dtype(settings, device, dtype).itemsize
-        ),
+        costs=caches.costs(dtype.itemsize, None if why_stock else cpu.kv_itemsize(settings, on)),
         context_length=settings.context_length or architecture.context_length,
     )
 

@@ -1,5 +1,5 @@
 from emberline.engine.sequence import Chunk, Sampling, Sequence
-from emberline.model.torch.step import Step
+from emberline.model.packed.step import Step
 
 
 def step_of(spans, tables):

@@ -7,10 +7,11 @@ import torch
 
 from emberline.engine.limits import Limits
 from emberline.engine.sequence import Images
+from emberline.model.packed.step import Step
 from emberline.model.spec.caches import KvShape, State, StateShape
+from emberline.model.torch.attention import AttentionConfig
 from emberline.model.torch.kv_pool import PlainPool
 from emberline.model.torch.states import PlainStates
-from emberline.model.torch.step import AttentionConfig, Step
 from tests.gpu.steps import scattered_tables, step_of
 from tests.support.states import compare_delta_rules
 

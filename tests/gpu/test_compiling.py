@@ -112,8 +112,8 @@ def test_a_model_needs_seven_compiles_whatever_its_steps(compiled, tmp_path):
 )
 def test_attention_fits_shared_memory_for_other_heads(compiled, group, size, wide):
     from emberline.model.spec.caches import KvShape
+    from emberline.model.torch.attention import AttentionConfig
     from emberline.model.torch.gpu.kv_pool import TritonPool
-    from emberline.model.torch.step import AttentionConfig
 
     dtype = torch.float32 if wide else compiled.dtype
     pool = TritonPool(KvShape(1, 2, size), Limits(1, 1, 1), torch.device("cpu"), dtype)

@@ -1,7 +1,7 @@
 import torch
 
 from emberline.engine.sequence import Chunk, Sampling, Sequence
-from emberline.model.torch.step import Step
+from emberline.model.packed.step import Step
 
 
 def compare_delta_rules(tuned, plain, key_heads, widths):

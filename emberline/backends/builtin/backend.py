@@ -28,16 +28,17 @@ from emberline.settings import Settings
 log = logging.getLogger(__name__)
 
 
-def _load_with_torch(settings: Settings) -> LoadedModel:
+def _load_model(settings: Settings) -> LoadedModel:
     gc.disable()  # the imports make many objects but no garbage, and collecting would add half a second
     try:
-        from emberline.model.loading import load_model  # takes seconds, so import it only when needed
+        from emberline.model.loading import load_model  # only a process that runs a model pays for it
+
+        return load_model(settings)
     except ModuleNotFoundError as error:
         raise missing_package(error) from None
     finally:
         gc.freeze()
         gc.enable()
-    return load_model(settings)
 
 
 class BuiltinBackend(Backend):
@@ -46,7 +47,7 @@ class BuiltinBackend(Backend):
     def __init__(
         self,
         settings: Settings,
-        load: Callable[[Settings], LoadedModel] = _load_with_torch,
+        load: Callable[[Settings], LoadedModel] = _load_model,
         *,
         raise_load_errors: bool = False,
     ) -> None:

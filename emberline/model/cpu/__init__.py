@@ -3,27 +3,29 @@
 import functools
 import importlib
 import logging
-import platform
+import os
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-import torch
-from numpy.typing import NDArray
-
+from emberline.model.spec.machine import Processor
+from emberline.model.spec.quantisation import BITS, Kind
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# The C source is built once per instruction set. These are the builds that each CPU can run, best first.
-_BUILDS = {"AVX512": ["vnni", "avx512", "avx2", "portable"], "AVX2": ["avx2", "portable"]}
-_NEED_DOT_PRODUCTS = ("vnni", "dotprod")
+# torch's own variable rules out the same instructions here.
+_ALLOWED = {"avx2": ("avx2", "portable"), "default": ("dotprod", "portable")}
 
 
 def builds() -> list[str]:
-    others = ["dotprod", "portable"] if platform.machine() == "aarch64" else ["portable"]
-    names = _BUILDS.get(torch.backends.cpu.get_cpu_capability(), others)
-    has_them = (portable := _import("portable")) and portable.has_dot_products()
-    return [name for name in names if has_them or name not in _NEED_DOT_PRODUCTS]
+    """The C source is built once for each instruction set. These are the builds that can run, best first."""
+    if not _import("portable"):
+        with suppress(ImportError):
+            importlib.import_module("torch")  # it brings OpenMP's runtime, which the machine may lack
+    names = portable.builds().split() if (portable := _import("portable")) else []
+    allowed = _ALLOWED.get(os.environ.get("ATEN_CPU_CAPABILITY", ""), names)
+    return [name for name in names if name in allowed]
 
 
 def _import(build: str) -> ModuleType | None:
@@ -42,8 +44,8 @@ def _load() -> ModuleType | None:
     return None
 
 
-def serves(settings: Settings, device: torch.device, dtype: torch.dtype) -> bool:
-    return settings.tuned and device.type == "cpu" and dtype == torch.float32 and _load() is not None
+def serves(settings: Settings, on: Processor) -> bool:
+    return settings.tuned and on.is_cpu and on.itemsize == 4 and _load() is not None
 
 
 def is_exact(settings: Settings) -> bool:
@@ -51,18 +53,18 @@ def is_exact(settings: Settings) -> bool:
     return settings.dtype == "float32"
 
 
-def kv_dtype(settings: Settings, device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    return torch.float16 if serves(settings, device, dtype) and not is_exact(settings) else dtype
+def kv_itemsize(settings: Settings, on: Processor) -> int:
+    return 2 if serves(settings, on) and not is_exact(settings) else on.itemsize
 
 
 def kernels() -> Any:
-    """The C module. Each function takes a thread count and arrays, and writes into its last argument."""
+    """The C module. Each function takes a thread count and arrays, and writes into its last argument.
+
+    NumPy has no bfloat16, so the kernels take that as uint16.
+    """
     return _load()
 
 
-def as_array(tensor: torch.Tensor | None) -> NDArray[Any] | None:
-    """Copies only if not contiguous. numpy has no bfloat16, so the kernels receive that as uint16."""
-    if tensor is None:
-        return None
-    tensor = tensor.detach().contiguous()
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+def quantised(kind: Kind, outputs: int, group: int, *arrays: Any) -> tuple[Any, ...]:
+    """A quantised matrix as the kernels take it. The arrays are its codes, scales, zeros and order."""
+    return 1 + list(BITS).index(kind), outputs, group, *arrays  # as matrix.h numbers the kinds

@@ -127,18 +127,21 @@ static PyObject *py_decode(PyObject *self, PyObject *arguments) {
     return repay(loans);
 }
 
-static PyObject *py_has_dot_products(PyObject *self, PyObject *nothing) {
+static PyObject *py_builds(PyObject *self, PyObject *nothing) {
+    const char *names = "portable";
 #if defined(__x86_64__)
-    return PyBool_FromLong(__builtin_cpu_supports("avx512vnni"));
+#define HAS __builtin_cpu_supports
+    const int has_avx2 = HAS("avx2") && HAS("fma"), has_avx512 = has_avx2 && HAS("avx512f") && HAS("avx512bw");
+    if (has_avx2) names = "avx2 portable";
+    if (has_avx512) names = HAS("avx512vnni") ? "vnni avx512 avx2 portable" : "avx512 avx2 portable";
 #elif defined(__aarch64__) && defined(__linux__)
-    return PyBool_FromLong(getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
-#else
-    Py_RETURN_FALSE;
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names = "dotprod portable";
 #endif
+    return PyUnicode_FromString(names);
 }
 
 static PyMethodDef methods[] = {
-    {"has_dot_products", py_has_dot_products, METH_NOARGS, "Whether the CPU has VNNI, or Arm's dot product."},
+    {"builds", py_builds, METH_NOARGS, "The names of the builds that this CPU can run, best first."},
     {"multiply", py_multiply, METH_VARARGS, "multiply(threads, is_exact, (weight, bias), input, output)"},
     {"attend", py_attend, METH_VARARGS, "attend(threads, places, rules, query, key, value, output)"},
     {"delta_rule", py_delta_rule, METH_VARARGS, "delta_rule(threads, matrices, chunks, inputs, output)"},

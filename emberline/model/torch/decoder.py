@@ -5,12 +5,14 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import rms_norm, silu
 
+from emberline.model.packed import rope
+from emberline.model.packed.step import Step
 from emberline.model.spec.config import LeanConfig
-from emberline.model.torch import rope
+from emberline.model.torch.attention import AttentionConfig
 from emberline.model.torch.hardware import to_device
 from emberline.model.torch.pools import Caches, Pools
 from emberline.model.torch.quantised import look_up, product
-from emberline.model.torch.step import AttentionConfig, Shown, Step
+from emberline.model.torch.shown import Shown, shown_in
 from emberline.model.torch.weights import Layer, Weights
 
 
@@ -18,7 +20,7 @@ class LeanDecoder:
     def __init__(self, config: LeanConfig, weights: Weights, pools: Pools) -> None:
         self._config, self._weights, self._pools = config, weights, pools
         self._device = weights.norm.device
-        self._frequencies = rope.frequencies(config).to(self._device)
+        self._frequencies = torch.from_numpy(rope.frequencies(config)).to(self._device)
         self._rules = [
             AttentionConfig(rope.attention_scale(config), config.window(at))
             for at in range(len(weights.layers))
@@ -27,7 +29,7 @@ class LeanDecoder:
     def __call__(self, step: Step) -> torch.Tensor:
         tokens, positions = to_device([step.tokens, step.positions], self._device)
         wanted_rows = to_device(step.wanted_rows, self._device)
-        return self.forward(tokens, positions, wanted_rows, self._pools.begin(step), step.shown())
+        return self.forward(tokens, positions, wanted_rows, self._pools.begin(step), shown_in(step))
 
     def forward(
         self,
@@ -55,7 +57,7 @@ class LeanDecoder:
         return shown.put_into(embeddings) if shown else embeddings
 
     def _sharpening(self, positions: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        if (factors := rope.query_factors(self._config.rope_parameters, positions)) is None:
+        if (factors := rope.query_factors(self._config.rope_parameters, positions, torch)) is None:
             return lambda query: query
         return factors.to(self._weights.norm.dtype)[:, None, None].mul
 

@@ -1,21 +1,15 @@
 """Chooses the device, dtype and thread count, measures free memory, and copies lists to the device."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from emberline.engine.runner import OutOfMemory
+from emberline.model.spec.machine import Processor, free_host_bytes, thread_count
 from emberline.protocol.errors import SetupError
 
-MIB = 2**20
-_LAMBDA_MB_PER_CPU = 1769
-_CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")  # versions 2 and 1
 # How torch on a GPU and Triton, cuBLAS, and torch on a CPU word their out-of-memory errors.
 _OUT_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "can't allocate memory")
 
@@ -38,22 +32,12 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float16
 
 
-def granted_cpus(cgroup: Path = _CGROUP) -> int:
-    """The CPUs that this process may use. A container or a Lambda function sees more than its quota."""
-    grants = [
-        _cpu_quota(cgroup),
-        int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 0)) / _LAMBDA_MB_PER_CPU,
-    ]
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([visible, *(max(1, round(grant)) for grant in grants if grant > 0)])
+def processor(device: torch.device, dtype: torch.dtype) -> Processor:
+    return Processor(str(device), dtype.itemsize, lambda: free_bytes(device))
 
 
 def set_threads() -> None:
-    """Sets the thread count of torch and of the C kernels, unless OMP_NUM_THREADS is set."""
-    if "OMP_NUM_THREADS" not in os.environ:
-        # On Lambda, torch's default is ignored, because it may count two vCPUs as one core.
-        on_lambda = "AWS_LAMBDA_FUNCTION_MEMORY_SIZE" in os.environ
-        torch.set_num_threads(granted_cpus() if on_lambda else min(granted_cpus(), torch.get_num_threads()))
+    torch.set_num_threads(thread_count())
 
 
 @contextmanager
@@ -72,31 +56,6 @@ def free_bytes(device: torch.device) -> int:
         return free_host_bytes()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
-
-
-def free_host_bytes(cgroup: Path = _CGROUP) -> int:
-    """A container or a Lambda function sees the host's memory, but is killed at its own limit."""
-    limits = [_read_limit(cgroup / name) for name in _CGROUP_LIMITS]
-    limits.append(int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 0)) * MIB)
-    used = psutil.Process().memory_info().rss
-    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits if limit)]))
-
-
-def _read_limit(path: Path) -> int:
-    try:
-        return int(path.read_text())
-    except (OSError, ValueError):  # no such file, or "max"
-        return 0
-
-
-def _cpu_quota(cgroup: Path) -> float:
-    try:
-        quota, period = (cgroup / "cpu.max").read_text().split()
-        return int(quota) / int(period)
-    except (OSError, ValueError):  # version 1, or "max"
-        return _read_limit(cgroup / "cpu/cpu.cfs_quota_us") / (
-            _read_limit(cgroup / "cpu/cpu.cfs_period_us") or 1
-        )
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> torch.Tensor:

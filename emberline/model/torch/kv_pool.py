@@ -13,8 +13,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from emberline.engine.limits import Limits
 from emberline.engine.sequence import Chunk
+from emberline.model.packed.step import Step
 from emberline.model.spec.caches import KvShape
-from emberline.model.torch.step import Attend, AttentionConfig, Step
+from emberline.model.torch.attention import Attend, AttentionConfig
 
 _MOST_GATHERED = 4096  # keys copied out per group: this bounds memory, and fits in a CPU's cache
 _MOST_PADDING = 0.25

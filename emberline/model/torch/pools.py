@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from emberline.engine.limits import Limits
+from emberline.model.packed.step import Step
 from emberline.model.spec.caches import CacheLayout, Kv, KvShape, State, StateShape
+from emberline.model.torch.attention import Attend, AttentionConfig, Pool
 from emberline.model.torch.kv_pool import PlainPool
 from emberline.model.torch.states import PlainStates, StateRows
-from emberline.model.torch.step import Attend, AttentionConfig, Pool, Step
 
 
 class Pools:

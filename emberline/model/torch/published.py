@@ -8,8 +8,9 @@ from typing import ClassVar
 import torch
 
 from emberline.model.spec.quantisation import ALL, BITS, PANEL, SPAN, Scheme
+from emberline.model.spec.tensor_files import FLOATS
 from emberline.model.torch.quantised import Quantised
-from emberline.model.torch.tensor_files import FLOATS, Entry
+from emberline.model.torch.tensor_files import Entry
 
 Parts = dict[str, torch.Tensor]
 

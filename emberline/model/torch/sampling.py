@@ -6,12 +6,13 @@ import torch
 from numpy.typing import NDArray
 
 from emberline.model.sampling.device import HOST, Array, Device
+from emberline.model.spec.memory_budget import GPU_SAMPLER_ROWS
 from emberline.model.torch.hardware import to_device
 
 
 class TorchDevice(Device):
     xp = torch
-    rows_at_once = 128
+    rows_at_once = GPU_SAMPLER_ROWS
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from emberline.model.packed.step import Step
 from emberline.model.spec.caches import StateShape
 from emberline.model.torch.hardware import to_device
-from emberline.model.torch.step import Step
 
 _PIECE = 64  # the tokens that the delta rule solves for at once
 

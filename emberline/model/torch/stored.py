@@ -4,7 +4,7 @@ import ctypes
 import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -24,12 +24,13 @@ from emberline.model.spec.quantisation import (
     rounded_kind,
     stated_quantisation,
 )
+from emberline.model.spec.tensor_files import FLOATS, Place
 from emberline.model.spec.tensors import weight_files
-from emberline.model.torch.baked import baked_matrices
+from emberline.model.torch.baked import baked_tensors
 from emberline.model.torch.published import misfit, published_matrices
 from emberline.model.torch.quantised import Quantised
 from emberline.model.torch.rounding import quantise
-from emberline.model.torch.tensor_files import FLOATS, Entry, TensorFiles, read_into
+from emberline.model.torch.tensor_files import Entry, TensorFiles, read_into
 
 Stored = torch.Tensor | Quantised | list[Quantised]
 
@@ -47,7 +48,7 @@ _BYTES_BETWEEN_TRIMS = 2**25
 
 class _Matrix(Protocol):
     @property
-    def parts(self) -> list[Entry]: ...
+    def parts(self) -> Sequence[Place]: ...
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,7 +129,7 @@ class StoredTensors:
     def _find_matrices(self, config: Json, quantize: Rounded | None) -> dict[str, _Matrix]:
         entries = self._files.entries
         if self.scheme and self.scheme.is_baked:
-            return dict(baked_matrices(self._files))
+            return dict(baked_tensors(self._files))
         if self.scheme:
             return dict(published_matrices(entries, self.scheme, inputs_first=self._inputs_first))
         return {

@@ -1,7 +1,5 @@
 """Safetensors files, tensor by tensor: mapped, or read without leaving any page of the file resident."""
 
-import json
-import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +9,12 @@ from typing import NamedTuple
 import torch
 from safetensors import safe_open
 
-FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-DTYPES = FLOATS | {
+from emberline.model.spec.tensor_files import Place, read_headers
+
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
     "F64": torch.float64,
     "F8_E4M3": torch.float8_e4m3fn,
     "I64": torch.int64,
@@ -26,31 +28,10 @@ _PIECE_BYTES = 8 * 2**20
 _READERS = 8  # some read the disk while others copy to the device
 
 
-class Entry(NamedTuple):
-    """A tensor in a file, or some of its rows."""
-
-    name: str
-    path: Path
-    offset: int
-    stored_as: str
-    shape: tuple[int, ...]
-
+class Entry(Place):
     @property
     def dtype(self) -> torch.dtype:
-        if self.stored_as not in DTYPES:
-            raise ValueError(f"its tensor {self.name} is stored as {self.stored_as}, which is not supported.")
-        return DTYPES[self.stored_as]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def rows(self, start: int, count: int) -> "Entry":
-        offset = self.offset + start * (self.nbytes // self.shape[0])
-        return self._replace(offset=offset, shape=(min(count, self.shape[0] - start), *self.shape[1:]))
-
-    def at(self, index: int) -> "Entry":
-        return self.rows(index, 1)._replace(shape=self.shape[1:])
+        return DTYPES[self.known_type]
 
     def read(self) -> torch.Tensor:
         data = torch.empty(self.nbytes, dtype=torch.uint8)
@@ -60,17 +41,9 @@ class Entry(NamedTuple):
 
 class TensorFiles:
     def __init__(self, paths: list[Path]) -> None:
-        self._opened = {path: safe_open(path, framework="pt") for path in paths}  # which checks the header
-        self.entries: dict[str, Entry] = {}
-        self.metadata: dict[str, str] = {}
-        for path in paths:
-            with path.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                start = file.tell()
-            self.metadata |= header.pop("__metadata__", None) or {}
-            for name, each in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-                offset = start + each["data_offsets"][0]
-                self.entries[name] = Entry(name, path, offset, each["dtype"], tuple(each["shape"]))
+        self.headers = read_headers(paths)
+        self.entries = {name: Entry(*place) for name, place in self.headers.places.items()}
+        self._opened = {path: safe_open(path, framework="pt") for path in paths}
 
     def load(self, entry: Entry, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Maps the tensor if it can be used as it is stored. Otherwise it is copied."""

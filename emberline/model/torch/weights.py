@@ -1,17 +1,17 @@
-"""Loads a lean model's safetensors files: memory-mapped for the C kernels, or streamed to any device."""
+"""Loads a lean model's weights through torch: repacked for the C kernels, or streamed to any device."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from emberline.model.spec.config import LeanConfig, NotLean
+from emberline.model.packed import weights as packed
+from emberline.model.spec.config import LeanConfig
 from emberline.model.spec.quantisation import PANEL, Rounded
-from emberline.model.spec.tensors import EMBEDDING, HEAD, IMAGE_PREFIXES, NORM, TEXT_PREFIX, expected_shapes
 from emberline.model.torch.quantised import Matrix, Quantised
 from emberline.model.torch.stored import StoredTensors
 
@@ -19,53 +19,15 @@ _NEIGHBOURS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]  # each
 _BY_PANEL = ("codes", "scales", "zeros")
 
 
-class Linear(NamedTuple):
-    weight: Matrix
-    bias: torch.Tensor | None = None
+Linear = packed.Linear[Matrix, torch.Tensor]
+Layer = packed.Layer[Matrix, torch.Tensor]
+Weights = packed.Weights[Matrix, torch.Tensor]
 
 
-class Layer(NamedTuple):
-    attention_norm: torch.Tensor
-    query: Linear
-    key: Linear
-    value: Linear
-    query_norm: torch.Tensor | None
-    key_norm: torch.Tensor | None
-    output: Linear
-    mlp_norm: torch.Tensor
-    gate: Linear
-    up: Linear
-    down: Linear
-
-
-@dataclass(frozen=True)
-class Weights:
-    embedding: Matrix
-    layers: list[Layer]
-    norm: torch.Tensor
-    head: Matrix
-
-
-class Checkpoint:
-    """A model's weight files. Raises `NotLean` unless they hold exactly the tensors the config implies."""
-
+class Checkpoint(packed.LeanCheckpoint):
     def __init__(self, folder: Path, config: LeanConfig, quantize: Rounded | None = None) -> None:
-        self._config, self._stored = config, StoredTensors(folder, quantize)
-        self._prefix = TEXT_PREFIX * config.has_images
-        shapes = dict(self._stored.shapes)
-        of_images = [name for name in shapes if config.has_images and name.startswith(IMAGE_PREFIXES)]
-        self.image_encoder_numbers = sum(math.prod(shapes.pop(name)) for name in of_images)
-        if not all(name.startswith(self._prefix) for name in shapes):
-            raise NotLean(f"its tensors' names do not start with {self._prefix}")
-        shapes = {name.removeprefix(self._prefix): shape for name, shape in shapes.items()}
-        self._shapes = expected_shapes(config, has_head=HEAD in shapes or not config.tie_word_embeddings)
-        spare = {name for name in shapes.keys() - self._shapes if self._stored.is_spare(self._prefix + name)}
-        if odd := {name for name, _ in shapes.items() ^ self._shapes.items()} - spare:
-            raise NotLean(f"its tensor {min(odd)} is not as expected")
-        if not all(self._stored.is_plain(name) for name in of_images):
-            raise NotLean("its image encoder is quantised")
-        if odd := {name for name in self._shapes if not self._stored.holds_weights(self._prefix + name)}:
-            raise NotLean(f"its tensor {min(odd)} is not of 16 or 32 bits")
+        self._stored = StoredTensors(folder, quantize)
+        super().__init__(self._stored, config)
 
     def bytes_in(self, dtype: torch.dtype | None) -> int:
         """What the weights take. Unquantised ones count in `dtype`, or as stored if it is None."""
@@ -94,12 +56,6 @@ class Checkpoint:
 
     def _read(self, name: str, device: torch.device, dtype: torch.dtype | None = None) -> Any:
         return self._stored.read(self._prefix + name, device, dtype)
-
-    def _assemble(self, tensors: dict[str, Any]) -> Weights:
-        layers = [
-            _layer(tensors, f"model.layers.{index}.") for index in range(self._config.num_hidden_layers)
-        ]
-        return Weights(tensors[EMBEDDING], layers, tensors[NORM], tensors.get(HEAD, tensors[EMBEDDING]))
 
 
 def joined(*neighbours: Linear) -> Linear | None:
@@ -159,22 +115,3 @@ def _neighbours(name: str) -> tuple[str, ...]:
     part = name.split(".")[-2]
     parts = next((parts for parts in _NEIGHBOURS if part in parts), (part,))
     return tuple(name.replace(part, each) for each in parts)
-
-
-def _layer(tensors: dict[str, Any], prefix: str) -> Layer:
-    def linear(name: str) -> Linear:
-        return Linear(tensors[f"{prefix}{name}_proj.weight"], tensors.get(f"{prefix}{name}_proj.bias"))
-
-    return Layer(
-        attention_norm=tensors[f"{prefix}input_layernorm.weight"],
-        query=linear("self_attn.q"),
-        key=linear("self_attn.k"),
-        value=linear("self_attn.v"),
-        query_norm=tensors.get(f"{prefix}self_attn.q_norm.weight"),
-        key_norm=tensors.get(f"{prefix}self_attn.k_norm.weight"),
-        output=linear("self_attn.o"),
-        mlp_norm=tensors[f"{prefix}post_attention_layernorm.weight"],
-        gate=linear("mlp.gate"),
-        up=linear("mlp.up"),
-        down=linear("mlp.down"),
-    )

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from emberline.model.cpu.runner import NativePool, native_product, use_native_products
+from emberline.model.packed.step import Step
 from emberline.model.spec.architecture import Architecture
 from emberline.model.torch import quantised
+from emberline.model.torch.attention import AttentionConfig
 from emberline.model.torch.hardware import to_device
+from emberline.model.torch.native import NativePool, native_product, use_native_products
 from emberline.model.torch.pools import Caches, Pools
-from emberline.model.torch.step import AttentionConfig, Shown, Step
+from emberline.model.torch.shown import Shown, shown_in
 from emberline.model.transformers.parameters import Product, QuantisedWeight, multiplying_by
 from emberline.model.transformers.recurrent import use_state_pool
 
@@ -49,7 +51,7 @@ class HookedNetwork:
     def __call__(self, step: Step) -> torch.Tensor:
         tokens, wanted_rows = to_device(step.tokens, self._device), to_device(step.wanted_rows, self._device)
         positions = to_device(_positions(step), self._device)
-        return self.forward(tokens, positions, wanted_rows, self._pools.begin(step), step.shown())
+        return self.forward(tokens, positions, wanted_rows, self._pools.begin(step), shown_in(step))
 
     def forward(
         self,

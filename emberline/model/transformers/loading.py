@@ -21,15 +21,16 @@ from transformers.utils.logging import disable_progress_bar
 
 from emberline.engine.runner import LoadedModel
 from emberline.model import cpu
-from emberline.model.cpu.runner import new_pools
-from emberline.model.spec import files
+from emberline.model.packed.runner import Network
+from emberline.model.spec import files, memory_budget
 from emberline.model.spec.architecture import Architecture
 from emberline.model.spec.config import end_tokens, sampling_defaults
 from emberline.model.spec.quantisation import Scheme
 from emberline.model.spec.tensors import IMAGE_PREFIXES, weight_files
-from emberline.model.torch import gpu, hardware, memory_budget
+from emberline.model.torch import gpu, hardware
+from emberline.model.torch.native import new_pools
 from emberline.model.torch.pools import Pools
-from emberline.model.torch.runner import Network, PackedRunner
+from emberline.model.torch.runner import TorchRunner
 from emberline.model.torch.tensor_files import TensorFiles
 from emberline.model.transformers import checkpoint
 from emberline.model.transformers.embedding import load_embedder, read_modules
@@ -49,8 +50,10 @@ _NEED_HUB_KERNELS = ("fp8", "mxfp4")
 _PACKAGES = {"awq": "gptqmodel", "gptq": "gptqmodel", "compressed-tensors": "compressed_tensors"}
 
 
-def load_pretrained(source: str | Path, settings: Settings, device: torch.device) -> LoadedModel:
+def load_pretrained(source: str | Path, settings: Settings) -> LoadedModel:
     disable_progress_bar()
+    hardware.set_threads()
+    device = hardware.choose_device(settings.device)
     trust, dtype = settings.trust_remote_code, hardware.choose_dtype(settings.dtype, device)
     config = AutoConfig.from_pretrained(source, trust_remote_code=trust)
     tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust)
@@ -65,15 +68,17 @@ def load_pretrained(source: str | Path, settings: Settings, device: torch.device
         log.info("The model runs one sequence at a time, because %s", reason)
         use_cpu_kernels(model, settings)
         runner = StockRunner(model)
-    kv_dtype = cpu.kv_dtype(settings, device, dtype)
-    costs = runner.measure() if runner else architecture.caches.costs(dtype.itemsize, kv_dtype.itemsize)
-    limits, context_length = memory_budget.size_pools(architecture, costs, settings, model.device, dtype)
+    on = hardware.processor(model.device, dtype)
+    costs = (
+        runner.measure() if runner else architecture.caches.costs(on.itemsize, cpu.kv_itemsize(settings, on))
+    )
+    limits, context_length = memory_budget.size_pools(architecture, costs, settings, on)
     if not runner:
         placement = gpu.Placement(architecture.caches, limits, context_length, model.device, model.dtype)
         encoder = ImageEncoder(lambda: model, is_bidirectional=bool(architecture.bidirectional_layers))
     generation = model.generation_config.to_dict()
     return LoadedModel(
-        runner=runner or PackedRunner(_hooked(model, architecture, placement, settings)),
+        runner=runner or TorchRunner(_hooked(model, architecture, placement, settings)),
         limits=limits,
         tokenizer=tokenizer,
         context_length=context_length,
@@ -109,21 +114,21 @@ def _read_weights(
     *,
     embeds: bool,
 ) -> Any:
-    device_map = None if embeds else settings.device_map
+    device_map, on = None if embeds else settings.device_map, hardware.processor(device, dtype)
     if settings.quantize and device_map:
         raise ValueError("--quantize does not work with --device-map. Leave one of them out.")
     if folder := _quantised_folder(source, settings):
         empty = outline(source, settings, dtype)
         weights = QuantisedCheckpoint(folder, empty, settings.quantize, unpacks=bool(device_map))
         if not device_map:
-            memory_budget.check_weights_fit(weights.bytes_in(dtype), settings, device)
+            memory_budget.check_weights_fit(weights.bytes_in(dtype), settings, on)
         return weights.load(device, dtype, device_map, headless=embeds)
     options: dict[str, Any] = _options(config, dtype) | {"trust_remote_code": settings.trust_remote_code}
     if embeds:
         return checkpoint.read_model(AutoModel, source, config, headless=True, **options).to(device)
     if not device_map and (not checkpoint.quantisation(config) or "quantization_config" in options):
         numbers = outline(source, settings, dtype).num_parameters()
-        memory_budget.check_weights_fit(numbers * dtype.itemsize, settings, device)
+        memory_budget.check_weights_fit(numbers * dtype.itemsize, settings, on)
     # With a device map, each tensor goes from the disk straight to its device.
     options["device_map"] = device_map or (None if device.type == "cpu" else device)
     return checkpoint.read_model(_kind(config), source, config, **options)

@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from emberline.model import cpu
-from emberline.model.cpu.runner import native_product
-from emberline.model.torch import quantised
+from emberline.model.torch import hardware, quantised
+from emberline.model.torch.native import native_product
 from emberline.model.torch.quantised import Matrix, Quantised
 from emberline.settings import Settings
 
@@ -38,7 +38,7 @@ def multiplying_by(product: Product) -> Iterator[None]:
 def use_cpu_kernels(model: Any, settings: Settings) -> None:
     """For the quantised matrices of a model that is not hooked."""
     is_quantised = any(isinstance(each, _Packed) for each in model.parameters())
-    if is_quantised and cpu.serves(settings, model.device, model.dtype):
+    if is_quantised and cpu.serves(settings, hardware.processor(model.device, model.dtype)):
         product = partial(native_product, exact=cpu.is_exact(settings))
         model.forward = multiplying_by(product)(model.forward)
 

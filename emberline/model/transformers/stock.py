@@ -9,9 +9,11 @@ import torch
 from transformers import DynamicCache
 
 from emberline.engine.sequence import Chunk, Draw, Sampling, Sequence
+from emberline.model.packed.runner import score_prompt
+from emberline.model.sampling import sample
 from emberline.model.spec.caches import CacheCosts
 from emberline.model.torch.hardware import naming_out_of_memory
-from emberline.model.torch.runner import sample_from, score_prompt
+from emberline.model.torch.sampling import for_sampling
 from emberline.model.transformers.image_encoder import on_device
 
 _SCORED_AT_ONCE = 512
@@ -44,8 +46,7 @@ class StockRunner:
     @torch.inference_mode()
     @naming_out_of_memory()
     def run(self, chunks: list[Chunk]) -> list[Draw]:
-        sequences = [chunk.sequence for chunk in chunks if chunk.catches_up]
-        return [sample_from(self._next_logits(sequence), [sequence])[0] for sequence in sequences]
+        return [self._draw(chunk.sequence) for chunk in chunks if chunk.catches_up]
 
     def forget(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
@@ -60,6 +61,10 @@ class StockRunner:
             sizes.append(_bytes_in(state, set()))
         token = max(0, sizes[1] - sizes[0]) // (_MEASURED[1] - _MEASURED[0])
         return CacheCosts(token, state=max(0, sizes[0] - token * _MEASURED[0]))
+
+    def _draw(self, sequence: Sequence) -> Draw:
+        logits, on = for_sampling(self._next_logits(sequence))
+        return sample(logits, [sequence], on)[0]
 
     def _next_logits(self, sequence: Sequence) -> torch.Tensor:
         if sequence in self._states:
@@ -115,7 +120,7 @@ class StockRunner:
         while unscored := sequence.unscored[: _SCORED_AT_ONCE if can_slice else None]:
             rows = {"logits_to_keep": torch.tensor(unscored)} if can_slice else {}
             output = self._model(input_ids=self._tokens(sequence), use_cache=False, **rows)
-            score_prompt(sequence, output.logits[0, : len(unscored)])
+            score_prompt(sequence, *for_sampling(output.logits[0, : len(unscored)]))
 
     def _tokens(self, sequence: Sequence) -> torch.Tensor:
         return torch.tensor([sequence.tokens], device=self._model.device)

@@ -10,18 +10,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from emberline.model import cpu
-from emberline.model.loading import load_lean, load_model
+from emberline.model.lean import load_lean
+from emberline.model.loading import load_model
+from emberline.model.spec import machine, memory_budget
 from emberline.model.spec.architecture import Architecture
 from emberline.model.spec.caches import CacheCosts
 from emberline.model.spec.config import LeanConfig
-from emberline.model.torch import hardware, memory_budget, tensor_files
+from emberline.model.torch import hardware, tensor_files
 from emberline.model.torch.weights import Checkpoint, joined
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 from tests.support.architectures import PACKED
 from tests.support.models import Driver, save_tiny
 
-MIB = hardware.MIB
+MIB = machine.MIB
 
 
 @pytest.fixture
@@ -101,22 +103,22 @@ def test_the_dtype_suits_the_card(monkeypatch, capability, dtype):
 def test_free_memory_respects_cgroup_and_lambda_limits(tmp_path, monkeypatch):
     used = psutil.Process().memory_info().rss
     (tmp_path / "memory.max").write_text("max\n")
-    assert hardware.free_host_bytes(tmp_path) > 400 * MIB
+    assert machine.free_host_bytes(tmp_path) > 400 * MIB
     (tmp_path / "memory.max").write_text(f"{used + 300 * MIB}\n")
-    assert hardware.free_host_bytes(tmp_path) == pytest.approx(300 * MIB, abs=20 * MIB)
+    assert machine.free_host_bytes(tmp_path) == pytest.approx(300 * MIB, abs=20 * MIB)
     monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", str(used // MIB + 100))
-    assert hardware.free_host_bytes(tmp_path) == pytest.approx(100 * MIB, abs=20 * MIB)
+    assert machine.free_host_bytes(tmp_path) == pytest.approx(100 * MIB, abs=20 * MIB)
 
 
 def test_threads_follow_the_cpus_that_are_granted(tmp_path, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     (tmp_path / "cpu.max").write_text("max 100000\n")
-    assert hardware.granted_cpus(tmp_path) == 64
+    assert machine.granted_cpus(tmp_path) == 64
     (tmp_path / "cpu.max").write_text("800000 100000\n")
-    assert hardware.granted_cpus(tmp_path) == 8
+    assert machine.granted_cpus(tmp_path) == 8
     for megabytes, cpus in [(10240, 6), (3538, 2), (512, 1)]:
         monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", str(megabytes))
-        assert hardware.granted_cpus(tmp_path) == cpus
+        assert machine.granted_cpus(tmp_path) == cpus
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,7 @@ def test_threads_follow_the_cpus_that_are_granted(tmp_path, monkeypatch):
 )
 def test_the_lean_decoder_declines_what_it_does_not_know(folder, changes):
     def load():
-        return load_lean(Path(folder), Settings(model=folder), torch.device("cpu"))
+        return load_lean(Path(folder), Settings(model=folder), machine.Processor())
 
     assert load()
     edit(Path(folder, "config.json"), **changes)
@@ -185,9 +187,8 @@ def test_a_gpus_pool_leaves_room_for_a_step(monkeypatch, free, least, most):
     model, costs = Architecture(sizes | {"max_position_embeddings": 40960}), CacheCosts(36 * 8 * 128 * 4)
 
     def limits(**settings):
-        return memory_budget.size_pools(
-            model, costs, Settings(**settings), torch.device("cuda"), torch.bfloat16
-        )[0]
+        on = hardware.processor(torch.device("cuda"), torch.bfloat16)
+        return memory_budget.size_pools(model, costs, Settings(**settings), on)[0]
 
     assert least <= limits().tokens * costs.token / MIB <= most
     assert (limits().max_running, limits(max_running=64).max_running) == (256, 64)

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from emberline.model import cpu
 from emberline.model.loading import load_model
+from emberline.model.spec import memory_budget
 from emberline.model.spec.config import LeanConfig
 from emberline.model.spec.quantisation import baked_config
-from emberline.model.torch import memory_budget
 from emberline.model.torch.quantised import Quantised, product
 from emberline.model.torch.weights import Checkpoint, joined
 from emberline.settings import Settings

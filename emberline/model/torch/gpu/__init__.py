@@ -15,12 +15,13 @@ import torch
 
 from emberline.engine.limits import Limits
 from emberline.engine.sequence import Chunk, Sampling, Sequence
+from emberline.model.packed.runner import Network
+from emberline.model.packed.step import Step
 from emberline.model.spec.caches import CacheLayout
 from emberline.model.spec.pools import blocks_for
 from emberline.model.torch.gpu import graphs
 from emberline.model.torch.pools import Pools, plain_pools
-from emberline.model.torch.runner import Decoder, Network
-from emberline.model.torch.step import Step
+from emberline.model.torch.runner import Decoder
 from emberline.settings import Settings
 
 _LENGTHS = (70, 21, 4)  # three, so that a CUDA graph needs padding; the first spans several tiles and blocks

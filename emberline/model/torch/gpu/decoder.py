@@ -8,7 +8,7 @@ from emberline.model.torch.decoder import LeanDecoder
 from emberline.model.torch.gpu import kernels as kernels
 from emberline.model.torch.gpu.products import product
 from emberline.model.torch.pools import Caches, Pools
-from emberline.model.torch.step import Shown
+from emberline.model.torch.shown import Shown
 from emberline.model.torch.weights import Layer, Linear, Weights, joined
 
 _NUMBERS = 1024  # elements per Triton program

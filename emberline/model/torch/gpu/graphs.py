@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from emberline.model.packed.step import Step
+from emberline.model.spec.memory_budget import graph_sizes
 from emberline.model.torch.runner import Decoder
-from emberline.model.torch.step import Step
 
 if TYPE_CHECKING:
     from emberline.model.torch.gpu.pools import DecodeBuffers
@@ -17,12 +18,6 @@ if TYPE_CHECKING:
 Work = Callable[[], torch.Tensor]
 Record = Callable[[Work], Work]
 """Records work as a graph and returns its replay function. A result is valid until the next replay."""
-
-_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
-
-
-def graph_sizes(max_running: int) -> list[int]:
-    return sorted({min(size, max_running) for size in _SIZES})
 
 
 class GraphedNetwork:

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from triton import cdiv, next_power_of_2
 
 from emberline.engine.limits import Limits
+from emberline.model.packed.step import Step
 from emberline.model.spec.caches import KvShape
+from emberline.model.torch.attention import Attend, AttentionConfig
 from emberline.model.torch.gpu import kernels
 from emberline.model.torch.gpu.plan import Plan, pack
 from emberline.model.torch.hardware import to_device
-from emberline.model.torch.step import Attend, AttentionConfig, Step
 
 _SMALLEST_TILE = 16  # the smallest that tensor cores accept
 _MOST_SPLITS = 32

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from emberline.model.torch.step import Step
+from emberline.model.packed.step import Step
 
 _ALIGNMENT = 2  # elements, or 16 bytes: Triton recompiles for a pointer that is less aligned
 

@@ -7,6 +7,7 @@ import torch
 from triton import cdiv, next_power_of_2
 
 from emberline.engine.limits import Limits
+from emberline.model.packed.step import Step
 from emberline.model.spec.caches import CacheLayout
 from emberline.model.torch.gpu import kernels
 from emberline.model.torch.gpu.kv_pool import TritonPool
@@ -14,7 +15,6 @@ from emberline.model.torch.gpu.plan import Plan, most_numbers
 from emberline.model.torch.hardware import to_device
 from emberline.model.torch.pools import Caches, Pools
 from emberline.model.torch.states import PlainStates, StateRows
-from emberline.model.torch.step import Step
 
 _COLUMNS = 32  # of a state's matrix, for each program: they stay in its registers
 

@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 from emberline.engine.limits import Limits
 from emberline.engine.sequence import Chunk, Images, Sampling, Sequence
 from emberline.model import cpu
-from emberline.model.cpu.runner import NativePool, NativeStates
 from emberline.model.loading import load_model
+from emberline.model.packed.step import Step
 from emberline.model.spec.caches import KvShape, State, StateShape
+from emberline.model.torch.attention import AttentionConfig
 from emberline.model.torch.kv_pool import PlainPool
+from emberline.model.torch.native import NativePool, NativeStates
 from emberline.model.torch.states import PlainStates
-from emberline.model.torch.step import AttentionConfig, Step
 from emberline.protocol.base import Priority
 from emberline.settings import Settings
 from tests.emberline.model.cpu import builds
@@ -47,7 +48,7 @@ def test_attention_equals_torchs(kernels, lengths, heads, rules, has_sinks, dtyp
     torch.manual_seed(0)
     (kv_heads, group, size), limits = heads, Limits(blocks=16, step_tokens=999, max_running=4)
     shape = KvShape(2, kv_heads, size)
-    ours, plain = NativePool(shape, limits, dtype), PlainPool(shape, limits, CPU, torch.float32)
+    ours, plain = NativePool(shape, limits, dtype.itemsize), PlainPool(shape, limits, CPU, torch.float32)
     ours.array.fill(np.nan)
     rules = replace(rules, sinks=torch.randn(kv_heads * group) * 3 if has_sinks else None)
     sequences, blocks = [Sequence([0] * sum(each), Sampling(1)) for each in lengths], count(15, -1)
@@ -68,7 +69,7 @@ def test_a_16_bit_cache_rounds_to_the_nearest_and_never_to_infinity(kernels):
     torch.manual_seed(0)
     value = torch.randn(1, 1, 512) * torch.logspace(-9, 6, 512)
     value[0, 0, :4] = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, -torch.inf, torch.nan])
-    pool = NativePool(KvShape(1, 1, 512), Limits(blocks=1, step_tokens=9, max_running=1), torch.float16)
+    pool = NativePool(KvShape(1, 1, 512), Limits(blocks=1, step_tokens=9, max_running=1), 2)
     (sequence := Sequence([0], Sampling(1))).blocks = [0]
     zeros = torch.zeros_like(value)
     kept = pool.begin(Step([Chunk(sequence, 0, 1)]))(0, zeros, zeros, value, AttentionConfig(1.0))

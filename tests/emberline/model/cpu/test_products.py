@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import linear
 
 from emberline.model import cpu
-from emberline.model.cpu.runner import native_product
 from emberline.model.spec.quantisation import BITS, SPAN
+from emberline.model.torch.native import native_product
 from emberline.model.torch.quantised import Quantised
 from tests.support.matrices import FP8_NANS, KINDS, random_matrix
 

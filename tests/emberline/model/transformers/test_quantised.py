@@ -228,9 +228,7 @@ def test_nothing_is_unpacked_whole_while_it_loads_or_runs(folder, monkeypatch, n
 
 def test_the_memory_check_counts_what_is_held(folder, monkeypatch):
     asked = []
-    monkeypatch.setattr(
-        "emberline.model.torch.memory_budget.check_weights_fit", lambda n, *_: asked.append(n)
-    )
+    monkeypatch.setattr("emberline.model.spec.memory_budget.check_weights_fit", lambda n, *_: asked.append(n))
     model = start(make(folder, "mixtral"), quantize="int4", tuned=False)
     assert asked == [bytes_held(model)]
 

@@ -1,6 +1,7 @@
-"""Wrappers of the C kernels: the pools, the lean decoder, and a linear layer for transformers' modules."""
+"""The C kernels for tensors: pools and a linear layer for transformers' modules, and repacked weights."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,34 +10,24 @@ from numpy.typing import NDArray
 
 from emberline.engine.limits import Limits
 from emberline.model import cpu
-from emberline.model.cpu import as_array, kernels
-from emberline.model.spec.caches import CacheLayout, KvShape, StateShape
+from emberline.model.cpu import kernels
+from emberline.model.cpu.decoder import BlockArray, NativeWeights
+from emberline.model.packed.step import Step
+from emberline.model.spec.caches import CacheLayout, StateShape
 from emberline.model.spec.config import LeanConfig
-from emberline.model.spec.quantisation import BITS
-from emberline.model.torch import rope
+from emberline.model.spec.quantisation import Rounded
+from emberline.model.torch import hardware
+from emberline.model.torch.attention import Attend, AttentionConfig
 from emberline.model.torch.pools import Pools, plain_pools
 from emberline.model.torch.quantised import Matrix, Quantised
 from emberline.model.torch.states import PlainStates, StateRows
-from emberline.model.torch.step import Attend, AttentionConfig, Step
-from emberline.model.torch.weights import Weights
+from emberline.model.torch.weights import Checkpoint
 from emberline.settings import Settings
 
 
-class NativePool:
-    """The KV pool on a CPU. The C attention kernel reads it in place, without copying keys out."""
-
-    def __init__(self, shape: KvShape, limits: Limits, dtype: torch.dtype) -> None:
-        size = limits.block_tokens
-        padded_head = -(-shape.head_size // size) * size
-        # Blocks are the first axis, so that the memory in use is contiguous. attention.h describes a block.
-        blocks = (limits.blocks, shape.layers, shape.heads, 2, size, padded_head)
-        self.array = np.empty(blocks, f"f{dtype.itemsize}")
-
+class NativePool(BlockArray):
     def begin(self, step: Step) -> Attend:
         return partial(self._attend, self.places(step), step.foresight())
-
-    def places(self, step: Step) -> tuple[Any, ...]:
-        return self.array, step.spans(), step.tables()
 
     def _attend(
         self,
@@ -49,9 +40,9 @@ class NativePool:
         rules: AttentionConfig,
     ) -> torch.Tensor:
         output = torch.empty(query.shape)
-        masks = as_array(rules.sinks), foresight if rules.is_bidirectional else None
+        masks = _as_array(rules.sinks), foresight if rules.is_bidirectional else None
         how = (layer, rules.scale, rules.window or 0, rules.softcap or 0, *masks)
-        kernels().attend(torch.get_num_threads(), places, how, *map(as_array, (query, key, value, output)))
+        kernels().attend(torch.get_num_threads(), places, how, *map(_as_array, (query, key, value, output)))
         return output
 
 
@@ -70,43 +61,40 @@ class NativeStates(PlainStates):
 def new_pools(
     layout: CacheLayout, limits: Limits, settings: Settings, device: torch.device, dtype: torch.dtype
 ) -> Pools:
-    if cpu.serves(settings, device, dtype):
+    if cpu.serves(settings, on := hardware.processor(device, dtype)):
         return Pools(
-            layout, limits, partial(NativePool, dtype=cpu.kv_dtype(settings, device, dtype)), NativeStates
+            layout, limits, partial(NativePool, itemsize=cpu.kv_itemsize(settings, on)), NativeStates
         )
     return plain_pools(layout, limits, device, dtype)
 
 
-class NativeDecoder:
-    def __init__(self, config: LeanConfig, weights: Weights, pool: NativePool, *, exact: bool) -> None:
-        self._pool, self._rope, self._is_exact = pool, config.rope_parameters, exact
-        self._vocabulary_size = config.vocab_size
-        layers = [(config.window(at) or 0, *_arrays(layer)) for at, layer in enumerate(weights.layers)]
-        shared = _arrays((weights.embedding, rope.frequencies(config), weights.norm, (weights.head, None)))
-        sizes = (config.num_attention_heads, config.caches.full.heads, config.intermediate_size)
-        self._model = kernels().hold(
-            (*sizes, config.rms_norm_eps, rope.attention_scale(config), *shared, layers)
-        )
+class RepackedCheckpoint(Checkpoint):
+    """As `MappedCheckpoint`, for weights that have to be rounded or repacked first."""
 
-    def __call__(self, step: Step) -> torch.Tensor:
-        logits = np.empty((len(step.wanted_rows), self._vocabulary_size), np.float32)
-        tokens, wanted_rows = np.array(step.tokens, np.int32), np.array(step.wanted_rows, np.int32)
-        factors = rope.query_factors(self._rope, torch.tensor(step.positions))
-        images = (shown.rows.int(), shown.features) if (shown := step.shown()) else (None, None)
-        inputs = (tokens, as_array(factors), *_arrays(images))
-        places = self._pool.places(step)
-        kernels().decode(
-            torch.get_num_threads(), self._is_exact, self._model, places, inputs, wanted_rows, logits
-        )
-        return torch.from_numpy(logits)
+    def __init__(self, folder: Path, config: LeanConfig, quantize: Rounded | None) -> None:
+        hardware.set_threads()
+        super().__init__(folder, config, quantize)
+        self.nbytes = self.bytes_in(None)
+
+    def arrays(self) -> NativeWeights:
+        held = self.mapped()
+        layers = [_arrays(layer) for layer in held.layers]
+        return NativeWeights(_arrays(held.embedding), layers, _arrays(held.norm), _arrays(held.head))
+
+
+def _as_array(tensor: torch.Tensor | None) -> NDArray[Any] | None:
+    """Copies only if it is not contiguous."""
+    if tensor is None:
+        return None
+    tensor = tensor.detach().contiguous()
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def _arrays(tensors: Any) -> Any:
     if isinstance(tensors, Quantised):
-        kind = 1 + list(BITS).index(tensors.kind)  # as matrix.h numbers them
         parts = tensors.codes, tensors.scales, tensors.zeros, tensors.order
-        return kind, tensors.outputs, tensors.group, *_arrays(parts)
-    return tuple(map(_arrays, tensors)) if isinstance(tensors, tuple) else as_array(tensors)
+        return cpu.quantised(tensors.kind, tensors.outputs, tensors.group, *_arrays(parts))
+    return tuple(map(_arrays, tensors)) if isinstance(tensors, tuple) else _as_array(tensors)
 
 
 def native_product(

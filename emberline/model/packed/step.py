@@ -1,26 +1,14 @@
-"""The input of one forward pass, and the interface between a network and a KV pool."""
+"""The input of one forward pass."""
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import accumulate, chain
-from typing import NamedTuple, Protocol, Self
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from emberline.engine.sequence import Chunk, Images
-
-
-class Shown(NamedTuple):
-    """The rows of a step that stand for images, and what replaces their embeddings."""
-
-    rows: torch.Tensor
-    features: torch.Tensor
-
-    def put_into(self, embeddings: torch.Tensor) -> torch.Tensor:
-        return embeddings.index_copy(-2, self.rows.to(embeddings.device), self.features.to(embeddings))
 
 
 class Step:
@@ -99,15 +87,11 @@ class Step:
                 foresight[rows] = range(len(rows))[::-1]
         return foresight
 
-    def shown(self) -> Shown | None:
-        """Encodes any image that the step is the first to reach."""
-        parts = [
-            (rows, images.load()[first : first + len(rows)]) for rows, images, first in self._image_rows()
-        ]
-        if not parts:
-            return None
-        rows, features = zip(*parts, strict=True)
-        return Shown(torch.tensor(list(chain(*rows))), torch.cat(features))
+    def shown(self) -> tuple[list[int], list[Any]]:
+        """The rows that stand for images, and their features in pieces. It encodes an image at first need."""
+        runs = list(self._image_rows())
+        features = [images.load()[first : first + len(rows)] for rows, images, first in runs]
+        return [row for rows, _, _ in runs for row in rows], features
 
     def _image_rows(self) -> Iterator[tuple[range, Images, int]]:
         """Each run of image rows, with its images and the index of its first feature."""
@@ -117,29 +101,3 @@ class Step:
                 if start < end:
                     rows = range(row + start - chunk.start, row + end - chunk.start)
                     yield rows, images, first + start - span.start
-
-
-@dataclass(frozen=True)
-class AttentionConfig:
-    """The settings of one layer's attention."""
-
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-    sinks: torch.Tensor | None = None  # for each head, the score of a key whose value is zero
-    is_bidirectional: bool = False  # within an image; text is always causal
-
-
-class Attend(Protocol):
-    def __call__(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rules: AttentionConfig
-    ) -> torch.Tensor:
-        """Query, key, value and the result are all `[rows, heads, head size]`.
-
-        All keys are stored before any is read: a chunk may attend to a prefix computed in the same step.
-        """
-
-
-class Pool(Protocol):
-    def begin(self, step: Step) -> Attend:
-        """Prepares the indices that all layers of the step share, and returns their attention function."""

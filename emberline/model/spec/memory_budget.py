@@ -2,19 +2,17 @@
 
 from dataclasses import replace
 
-import torch
-
 from emberline.engine.limits import Limits
 from emberline.model.spec import checks, pools
 from emberline.model.spec.architecture import Architecture
 from emberline.model.spec.caches import CacheCosts
-from emberline.model.torch import hardware
-from emberline.model.torch.gpu.graphs import graph_sizes
-from emberline.model.torch.hardware import MIB
-from emberline.model.torch.sampling import TorchDevice
+from emberline.model.spec.machine import MIB, Processor
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
+GPU_SAMPLER_ROWS = 128
+
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
 _CPU_POOL_BYTES, _CPU_SPARE_BYTES = 2048 * MIB, 96 * MIB
 _GPU_RUNNING = 256
 _CPU_FREE_ROWS, _GPU_FREE_ROWS = 12, 32
@@ -23,11 +21,11 @@ _IMAGE_ENCODER_OVERHEAD = 1024 * MIB
 _SAMPLER_COPIES = 12  # float32 copies of its rows that the sampler holds while it sorts them
 
 
-def check_weights_fit(needed: int, settings: Settings, device: torch.device) -> None:
+def check_weights_fit(needed: int, settings: Settings, on: Processor) -> None:
     """Checks before loading, because running out of host memory kills the process without an error."""
-    if needed > (free := hardware.free_bytes(device)):
+    if needed > (free := on.free_bytes()):
         raise SetupError(
-            f"The model {settings.model!r} needs {needed // MIB} MB, and {device} has {free // MIB} MB free. "
+            f"The model {settings.model!r} needs {needed // MIB} MB, and {on.name} has {free // MIB} MB free. "
             f"Use a smaller or quantised model, or provide more memory. {checks.way_out()}"
         )
 
@@ -36,8 +34,7 @@ def size_pools(
     model: Architecture,
     costs: CacheCosts,
     settings: Settings,
-    device: torch.device,
-    dtype: torch.dtype,
+    on: Processor,
     reserved: int = 0,
 ) -> tuple[Limits, int]:
     """Returns the engine's limits, and a context length at which any one sequence fits in the pools.
@@ -50,7 +47,7 @@ def size_pools(
             f"A context length of {wanted} is more than the model's {model.context_length} tokens. "
             "Lower --context-length."
         )
-    on_cpu = device.type == "cpu"
+    on_cpu = on.is_cpu
     step_tokens = settings.step_tokens or (pools.CPU_STEP_TOKENS if on_cpu else pools.GPU_STEP_TOKENS)
     running = settings.max_running if on_cpu or "max_running" in settings.model_fields_set else _GPU_RUNNING
     if settings.kv_cache_mb:
@@ -59,11 +56,11 @@ def size_pools(
         # Capped, because the prefix cache eventually fills any pool, and other programs need memory too.
         full = max(_CPU_POOL_BYTES, pools.blocks_for(wanted) * Limits.block_tokens * costs.token)
         sides = pools.most_side_bytes(costs, wanted, step_tokens, running)
-        room = min((hardware.free_bytes(device) - reserved) // 2, full + sides)
+        room = min((on.free_bytes() - reserved) // 2, full + sides)
     else:
-        free = hardware.free_bytes(device) - reserved
+        free = on.free_bytes() - reserved
         # If a full step does not fit beside half of it, the engine takes smaller ones.
-        room = max(free - _working_bytes(model, step_tokens, running, dtype), free // 2)
+        room = max(free - _working_bytes(model, step_tokens, running, on.itemsize), free // 2)
     limits = pools.divide(
         room, costs, wanted, step_tokens, running, keep_context=bool(settings.context_length)
     )
@@ -80,8 +77,12 @@ def size_pools(
     return limits, min(wanted, limits.tokens)
 
 
-def _working_bytes(model: Architecture, step_tokens: int, running: int, dtype: torch.dtype) -> int:
-    activations = step_tokens * (8 * model.hidden_size + 4 * model.inner_size) * dtype.itemsize
-    logits = (running + sum(graph_sizes(running))) * model.vocabulary_size * dtype.itemsize
-    sampler = min(running, TorchDevice.rows_at_once) * model.vocabulary_size * 4 * _SAMPLER_COPIES
+def graph_sizes(max_running: int) -> list[int]:
+    return sorted({min(size, max_running) for size in _GRAPH_SIZES})
+
+
+def _working_bytes(model: Architecture, step_tokens: int, running: int, itemsize: int) -> int:
+    activations = step_tokens * (8 * model.hidden_size + 4 * model.inner_size) * itemsize
+    logits = (running + sum(graph_sizes(running))) * model.vocabulary_size * itemsize
+    sampler = min(running, GPU_SAMPLER_ROWS) * model.vocabulary_size * 4 * _SAMPLER_COPIES
     return activations + logits + sampler + _GPU_OVERHEAD + _IMAGE_ENCODER_OVERHEAD * model.has_images

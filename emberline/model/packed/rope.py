@@ -1,16 +1,23 @@
 """The lean decoder's rotary position embedding, with the ways of stretching it to longer contexts."""
 
 import math
+from types import ModuleType
+from typing import Any
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from emberline.model.spec.config import LeanConfig, Rope
 
+Floats = NDArray[np.float32]
 
-def frequencies(config: LeanConfig) -> torch.Tensor:
+
+def frequencies(config: LeanConfig) -> Floats:
     """The angle per position, in radians, for each pair of a head's dimensions."""
     rope, head_size = config.rope_parameters, config.head_size
-    plain = 1 / rope.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    # In float32, as the models were trained. Only the power is wider, since CPUs differ in its last bit.
+    plain = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
     if rope.rope_type in ("default", "linear"):
         return plain / rope.factor if rope.rope_type == "linear" else plain
     # High frequencies stay, low ones are scaled down, and those in between are blended.
@@ -31,19 +38,19 @@ def attention_scale(config: LeanConfig) -> float:
     return scale * (rope.attention_factor or stretch) ** 2
 
 
-def query_factors(rope: Rope, positions: torch.Tensor) -> torch.Tensor | None:
+def query_factors(rope: Rope, positions: Any, xp: ModuleType) -> Any:
     """Ministral 3 sharpens its attention each time that a position passes the length it was trained on."""
     if not rope.llama_4_scaling_beta:
         return None
-    return 1 + rope.llama_4_scaling_beta * (positions // rope.original_max_position_embeddings).log1p()
+    return 1 + rope.llama_4_scaling_beta * xp.log1p(positions // rope.original_max_position_embeddings)
 
 
-def _kept_by_llama3(rope: Rope, plain: torch.Tensor) -> torch.Tensor:
+def _kept_by_llama3(rope: Rope, plain: Floats) -> Floats:
     turns = rope.original_max_position_embeddings / (2 * math.pi / plain)
-    return ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+    return ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clip(0, 1)
 
 
-def _kept_by_yarn(rope: Rope, head_size: int) -> torch.Tensor:
+def _kept_by_yarn(rope: Rope, head_size: int) -> Floats:
     # The pairs that make `beta_fast` and `beta_slow` turns within the original context.
     first, last = (
         head_size
@@ -54,4 +61,4 @@ def _kept_by_yarn(rope: Rope, head_size: int) -> torch.Tensor:
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_size - 1)
-    return 1 - ((torch.arange(head_size // 2) - first) / (last - first or 0.001)).clamp(0, 1)
+    return 1 - ((np.arange(head_size // 2, dtype=np.float32) - first) / (last - first or 0.001)).clip(0, 1)

@@ -1,0 +1,52 @@
+"""The lean decoder in C, and the KV pool that it and the C attention kernel read in place."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emberline.engine.limits import Limits
+from emberline.model.cpu import kernels
+from emberline.model.packed import rope
+from emberline.model.packed.step import Step
+from emberline.model.packed.weights import Weights
+from emberline.model.spec.caches import KvShape
+from emberline.model.spec.config import LeanConfig
+from emberline.model.spec.machine import thread_count
+
+NativeWeights = Weights[Any, NDArray[np.float32]]  # a matrix is an array, or what `quantised` makes
+
+
+class BlockArray:
+    def __init__(self, shape: KvShape, limits: Limits, itemsize: int) -> None:
+        size = limits.block_tokens
+        padded_head = -(-shape.head_size // size) * size
+        # Blocks are the first axis, so that the memory in use is contiguous. attention.h describes a block.
+        blocks = (limits.blocks, shape.layers, shape.heads, 2, size, padded_head)
+        self.array = np.empty(blocks, f"f{itemsize}")
+
+    def places(self, step: Step) -> tuple[Any, ...]:
+        return self.array, step.spans(), step.tables()
+
+
+class NativeDecoder:
+    def __init__(self, config: LeanConfig, weights: NativeWeights, pool: BlockArray, *, exact: bool) -> None:
+        self.threads = thread_count()
+        self._pool, self._rope, self._is_exact = pool, config.rope_parameters, exact
+        self._vocabulary_size = config.vocab_size
+        layers = [(config.window(at) or 0, *layer) for at, layer in enumerate(weights.layers)]
+        shared = (weights.embedding, rope.frequencies(config), weights.norm, (weights.head, None))
+        sizes = (config.num_attention_heads, config.caches.full.heads, config.intermediate_size)
+        self._model = kernels().hold(
+            (*sizes, config.rms_norm_eps, rope.attention_scale(config), *shared, layers)
+        )
+
+    def __call__(self, step: Step) -> NDArray[np.float32]:
+        logits = np.empty((len(step.wanted_rows), self._vocabulary_size), np.float32)
+        tokens, wanted_rows = np.array(step.tokens, np.int32), np.array(step.wanted_rows, np.int32)
+        factors = rope.query_factors(self._rope, np.array(step.positions, np.float32), np)
+        rows, features = step.shown()
+        images = (np.array(rows, np.int32), np.concatenate(features)) if rows else (None, None)
+        places, inputs = self._pool.places(step), (tokens, factors, *images)
+        kernels().decode(self.threads, self._is_exact, self._model, places, inputs, wanted_rows, logits)
+        return logits
