@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from jinja2 import TemplateError
 
+from emberline.text.rendering import render
 from emberline.text.tool_text import can_write_calls
 from emberline.text.turns import Turn, as_json, in_parts, without
 
@@ -218,19 +219,10 @@ class TemplateRules:
 
     def _apply(self, turns: list[Turn], **variables: Any) -> str:
         """The prompt, or nothing if the template refuses."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         try:
-            rendered = render_jinja_template(
-                [turns],
-                chat_template=self.template,
-                add_generation_prompt=True,
-                **self._special_tokens,
-                **variables,
-            )
+            return render(self.template, turns, {**self._special_tokens, **variables})
         except TEMPLATE_ERRORS:
             return ""
-        return rendered[0][0]
 
 
 def lists_tools(template: str) -> bool:
