@@ -2,13 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from emberline.engine.limits import Limits
 from emberline.engine.sequence import Chunk, Draw, Images, Sequence
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 ReadImages = Callable[[dict[str, Any], list[str]], tuple[list[int], Images]]
 """Takes chat template arguments and image data URLs. Returns the prompt's tokens and its images."""
@@ -52,7 +49,7 @@ class Embedding:
 class LoadedModel:
     runner: Runner
     limits: Limits
-    tokenizer: "PreTrainedTokenizerBase"
+    tokenizer: Any  # from `read_tokenizer` or from transformers; only `emberline.text` looks inside
     context_length: int
     vocabulary_size: int
     end_tokens: frozenset[int] = frozenset()

@@ -2,14 +2,14 @@
 
 import re
 import threading
-from collections.abc import Collection
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Collection
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, cast
 
 from emberline.protocol.base import unsupported
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from tokenizers import Tokenizer
 
 # Fill-in-the-middle tokens (prefix, suffix, middle) of Qwen, StarCoder, CodeLlama and DeepSeek.
 _FILL_TOKENS = [
@@ -22,11 +22,24 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(0x100)) - set(_PRINTABLE))
 # Byte-level vocabularies write a printable byte as itself, and the others from U+0100 on.
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(0x100 + n): b for n, b in enumerate(_UNPRINTABLE)}
+_TEXT_METHODS = ("apply_chat_template", "__call__", "encode", "_encode_plus", "decode", "_decode")
+_PLAIN_MODULES = {
+    "emberline.text.tokenizer",
+    "transformers.tokenization_utils_base",
+    "transformers.tokenization_utils_tokenizers",
+}
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: Any) -> None:
+        """Takes the result of `read_tokenizer`, or any tokenizer of transformers."""
         self.tokenizer = tokenizer
+        self.backend = _plain_backend(tokenizer)
+        self._decode: Callable[[list[int]], str] = (
+            partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+            if self.backend is None
+            else _decoder(self.backend)
+        )
         self.encoding = threading.Lock()  # needed because encoding changes the tokenizer's options
         self.added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}
         self._special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -65,10 +78,9 @@ class Vocabulary:
 
     def decode(self, ids: list[int], shown: Collection[int] = ()) -> str:
         """Decode without special tokens, except those in `shown`."""
-        return self._decode([id for id in ids if id in shown or id not in self._special])
-
-    def _decode(self, ids: list[int]) -> str:
-        return cast(str, self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        if not self._special.isdisjoint(ids):  # rare, and this runs twice for every generated token
+            ids = [id for id in ids if id in shown or id not in self._special]
+        return self._decode(ids)
 
     def _spell(self, id: int) -> tuple[str, bytes]:
         """One token's text and bytes. It is decoded after another token, to keep its leading space."""
@@ -84,3 +96,24 @@ class Vocabulary:
     def _fill_ids(self) -> list[int] | None:
         ids = self.tokenizer.get_vocab()
         return next(([ids[name] for name in names] for names in _FILL_TOKENS if ids.keys() >= {*names}), None)
+
+
+def _plain_backend(tokenizer: Any) -> "Tokenizer | None":
+    """The `tokenizers` object that does all the work. None if the class has ways of its own with text."""
+    methods = [getattr(tokenizer, name) for name in _TEXT_METHODS if hasattr(tokenizer, name)]
+    is_plain = all(getattr(method, "__module__", None) in _PLAIN_MODULES for method in methods)
+    return getattr(tokenizer, "backend_tokenizer", None) if is_plain else None
+
+
+def _decoder(backend: "Tokenizer") -> Callable[[list[int]], str]:
+    """A byte-level token of whole characters reads the same wherever it stands, so its text is kept."""
+    decode = partial(backend.decode, skip_special_tokens=False)
+    if type(backend.decoder).__name__ != "ByteLevel":
+        return decode
+    alone = lru_cache(2**16)(lambda id: decode([id]))
+
+    def from_cache(ids: list[int]) -> str:
+        text = "".join(map(alone, ids))
+        return decode(ids) if "\ufffd" in text else text
+
+    return from_cache
