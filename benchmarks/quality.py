@@ -44,7 +44,7 @@ def _logprobs(model: LoadedModel, parts: list[list[int]]) -> torch.Tensor:
         sequence.blocks = list(range(_PIECE // model.limits.block_tokens))
         step = Step([Chunk(sequence, 0, _PIECE)])
         step.wanted_rows = list(range(_PIECE // 2, _PIECE - 1))
-        logits.append(runner.network(step))
+        logits.append(torch.as_tensor(runner.network(step)))
     return torch.cat(logits).log_softmax(1)
 
 

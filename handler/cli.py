@@ -13,6 +13,7 @@ from batch.worker.worker import work_until_signalled
 from emberline import logs
 from emberline.flags import with_settings
 from emberline.model.bake import bake as bake_model
+from emberline.model.spec.prefetch import prefetch
 from emberline.packages import missing_package
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
 from emberline.service import Service
@@ -36,6 +37,7 @@ def serve(
     worker: Annotated[bool, typer.Option(help="Run batches in this process too.")] = True,
 ) -> None:
     """Serve the API."""
+    prefetch(settings)
     from handler.http.server import serve  # FastAPI is slow to import
 
     logs.configure(settings)
@@ -46,6 +48,7 @@ def serve(
 @with_settings(leave_out=SERVER_ONLY | {"api_key"})
 def worker(settings: Settings) -> None:
     """Run batches from the queue."""
+    prefetch(settings)
     logs.configure(settings)
     work_until_signalled(check_storage(Storage.open(settings)), Service(settings))
 

@@ -18,6 +18,7 @@ from emberline.model.spec.architecture import Architecture
 from emberline.model.spec.config import LeanConfig, NotLean, end_tokens, sampling_defaults
 from emberline.model.spec.machine import Processor
 from emberline.settings import Settings
+from emberline.text.tokenizer import read_tokenizer
 
 if TYPE_CHECKING:
     from emberline.model.torch.lean import LeanInTorch
@@ -43,7 +44,7 @@ def load_lean(source: str | Path, settings: Settings, on: Processor) -> LoadedMo
     architecture = Architecture(json.loads((folder / files.CONFIG).read_bytes()))
     costs = config.caches.costs(on.itemsize, cpu.kv_itemsize(settings, on))
     limits, context_length = memory_budget.size_pools(architecture, costs, settings, on, reserved=for_images)
-    tokenizer, generation = _read_tokenizer(folder, config), _generation_config(folder)
+    tokenizer, generation = _read_tokenizer(folder), _generation_config(folder)
     return LoadedModel(
         runner=lean.runner(weights, limits, context_length),
         limits=limits,
@@ -84,8 +85,10 @@ def _choose(folder: Path, config: LeanConfig, settings: Settings, on: Processor)
     return LeanInTorch(folder, config, settings)
 
 
-def _read_tokenizer(folder: Path, config: LeanConfig) -> Any:
-    from transformers import TokenizersBackend
+def _read_tokenizer(folder: Path) -> Any:
+    if (tokenizer := read_tokenizer(folder)) is not None:
+        return tokenizer
+    from transformers import TokenizersBackend  # for the rare settings that only it follows
 
     return TokenizersBackend.from_pretrained(folder)
 

@@ -13,6 +13,7 @@ from emberline.model.lean import load_lean
 from emberline.model.spec import checks, files
 from emberline.model.spec.machine import Processor, may_have_gpu
 from emberline.model.spec.quantisation import MODELOPT_CONFIG, Scheme, check_can_round, read_json
+from emberline.packages import missing_package
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ def naming_load_errors(settings: Settings) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "transformers"):
+            raise missing_package(error) from None
         raise checks.unloadable(settings.model, _reason(error)) from error
 
 
@@ -46,7 +49,8 @@ def choose_processor(settings: Settings) -> Processor:
 
 
 def _load(settings: Settings) -> LoadedModel:
-    source, on = files.locate(settings), choose_processor(settings)
+    on = choose_processor(settings)  # first, so that importing torch overlaps a download
+    source = files.locate(settings)
     if folder := files.fetch(source, files.SMALL_FILES):
         checks.check_kind(settings.model, folder)
         check_can_round(

@@ -35,7 +35,7 @@ def load(folder, device, **settings):
 def check_against_plain_torch(folder, device, monkeypatch, dtype, **settings):
     tuned = load(folder, device, dtype=dtype, **settings).runner.network
     with monkeypatch.context() as patch:
-        patch.setattr(loading.gpu, "serves", lambda *_: False)
+        patch.setattr("emberline.model.torch.gpu.serves", lambda *_: False)
         patch.setattr(loading.cpu, "serves", lambda *_: False)
         plain = load(folder, device, dtype="float32", **settings).runner.network
     assert type(plain) in (LeanDecoder, HookedNetwork)

@@ -27,18 +27,24 @@ from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# While loading. Imports make many objects but no garbage, and the usual collections would add half a second.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
 
 def _load_model(settings: Settings) -> LoadedModel:
-    gc.disable()  # the imports make many objects but no garbage, and collecting would add half a second
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         from emberline.model.loading import load_model  # only a process that runs a model pays for it
 
-        return load_model(settings)
+        model = load_model(settings)
     except ModuleNotFoundError as error:
         raise missing_package(error) from None
     finally:
-        gc.freeze()
-        gc.enable()
+        gc.set_threshold(*thresholds)
+    gc.collect()
+    gc.freeze()  # so that later collections, which hold up every stream, pass over all that is loaded
+    return model
 
 
 class BuiltinBackend(Backend):

@@ -31,7 +31,7 @@ class BlockArray:
 
 class NativeDecoder:
     def __init__(self, config: LeanConfig, weights: NativeWeights, pool: BlockArray, *, exact: bool) -> None:
-        self.threads = thread_count()
+        self._threads = thread_count()
         self._pool, self._rope, self._is_exact = pool, config.rope_parameters, exact
         self._vocabulary_size = config.vocab_size
         layers = [(config.window(at) or 0, *layer) for at, layer in enumerate(weights.layers)]
@@ -48,5 +48,5 @@ class NativeDecoder:
         rows, features = step.shown()
         images = (np.array(rows, np.int32), np.concatenate(features)) if rows else (None, None)
         places, inputs = self._pool.places(step), (tokens, factors, *images)
-        kernels().decode(self.threads, self._is_exact, self._model, places, inputs, wanted_rows, logits)
+        kernels().decode(self._threads, self._is_exact, self._model, places, inputs, wanted_rows, logits)
         return logits

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from emberline.model.spec.config import LeanConfig, Rope
 
-Floats = NDArray[np.float32]
+Floats = NDArray[np.floating]
 
 
 def frequencies(config: LeanConfig) -> Floats:
@@ -61,4 +61,6 @@ def _kept_by_yarn(rope: Rope, head_size: int) -> Floats:
     if rope.truncate:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_size - 1)
-    return 1 - ((np.arange(head_size // 2, dtype=np.float32) - first) / (last - first or 0.001)).clip(0, 1)
+    ramp = (np.arange(head_size // 2, dtype=np.float32) - first) / (last - first or 0.001)
+    kept: Floats = 1 - ramp.clip(0, 1)
+    return kept

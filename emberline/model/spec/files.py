@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,6 +21,7 @@ from emberline.settings import Settings
 CONFIG = "config.json"
 SMALL_FILES = ("*.json", "*.jinja")
 _LONGEST_HEADER = 10**8  # safetensors' own limit
+_DOWNLOADING = threading.Lock()
 
 
 class FileInfo(NamedTuple):
@@ -44,7 +46,8 @@ def locate(settings: Settings) -> str | Path:
     """Returns a hub id or a local folder, as `from_pretrained` takes them. A model on S3 is downloaded."""
     checks.check_not_a_file(settings.model)
     if settings.model.startswith("s3://"):
-        return _download_from_s3(settings.model)
+        with _DOWNLOADING:  # `prefetch` may have begun
+            return _download_from_s3(settings.model)
     if not settings.model_is_folder:
         return settings.model
     if not (folder := Path(settings.model).expanduser()).is_dir():

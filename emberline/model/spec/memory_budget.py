@@ -25,8 +25,8 @@ def check_weights_fit(needed: int, settings: Settings, on: Processor) -> None:
     """Checks before loading, because running out of host memory kills the process without an error."""
     if needed > (free := on.free_bytes()):
         raise SetupError(
-            f"The model {settings.model!r} needs {needed // MIB} MB, and {on.name} has {free // MIB} MB free. "
-            f"Use a smaller or quantised model, or provide more memory. {checks.way_out()}"
+            f"The model {settings.model!r} needs {needed // MIB} MB, and {on.name} has {free // MIB} MB "
+            f"free. Use a smaller or quantised model, or provide more memory. {checks.way_out()}"
         )
 
 

@@ -57,7 +57,8 @@ class LeanDecoder:
         return shown.put_into(embeddings) if shown else embeddings
 
     def _sharpening(self, positions: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
-        if (factors := rope.query_factors(self._config.rope_parameters, positions, torch)) is None:
+        factors: torch.Tensor | None = rope.query_factors(self._config.rope_parameters, positions, torch)
+        if factors is None:
             return lambda query: query
         return factors.to(self._weights.norm.dtype)[:, None, None].mul
 

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from emberline.model import cpu
+from emberline.model.bake import bake
 from emberline.model.lean import load_lean
-from emberline.model.loading import load_model
+from emberline.model.loading import choose_processor, load_model
 from emberline.model.spec import machine, memory_budget
 from emberline.model.spec.architecture import Architecture
 from emberline.model.spec.caches import CacheCosts
@@ -21,7 +22,8 @@ from emberline.model.torch.weights import Checkpoint, joined
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 from tests.support.architectures import PACKED
-from tests.support.models import Driver, save_tiny
+from tests.support.models import TINY, Driver, save_tiny
+from tests.support.published import WIDE
 
 MIB = machine.MIB
 
@@ -141,15 +143,51 @@ def test_the_lean_decoder_declines_what_it_does_not_know(folder, changes):
     assert load() is None
 
 
-def test_a_lean_model_imports_no_modelling_code(folder):
+def imported_by_a_chat(folder, **settings):
+    """Which of the heavy libraries a process holds, once it has answered a call under a schema."""
     script = f"""
-import sys
-from emberline.model.loading import load_model
+import asyncio, sys
+import handler.cli, handler.http.server
+from emberline.protocol.chat import ChatRequest
+from emberline.service import Service
 from emberline.settings import Settings
-load_model(Settings(model={folder!r}))
-print([name for name in ("transformers.modeling_utils", "torch._dynamo", "triton") if name in sys.modules])
+
+async def ask():
+    body = ChatRequest.minimal_body | {{"max_tokens": 3, "top_p": 0.9, "guided_regex": "[a-z]{{9}}"}}
+    reply = await Service(Settings(model={str(folder)!r}, **{settings!r})).prepare(ChatRequest.parse(body))
+    assert (await reply.whole())["usage"]["completion_tokens"] == 3
+
+asyncio.run(ask())
+heavy = "torch", "transformers", "transformers.modeling_utils", "torch._dynamo", "triton"
+print(*(name for name in heavy if name in sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+    return subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
+def test_a_lean_model_on_a_cpu_imports_neither_torch_nor_transformers(tmp_path):
+    source = save_tiny(
+        tmp_path / "source", "llama", TINY | WIDE | {"vocab_size": 49152}, stored_as=torch.bfloat16
+    )
+    bake(Settings(model=source, quantize="int4"), str(tmp_path / "baked"))
+    assert imported_by_a_chat(source, device="cpu") == []
+    assert imported_by_a_chat(tmp_path / "baked", device="cpu", quantize="int4") == []
+    assert imported_by_a_chat(source, device="cpu", quantize="int4") == ["torch"]
+
+
+def test_torch_is_asked_for_the_device_only_if_there_may_be_a_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(hardware, "choose_device", lambda name: torch.device("meta"))
+    monkeypatch.setattr(machine, "_GPU_DRIVERS", [tmp_path / "driver"])
+    assert choose_processor(Settings()).name == "cpu"
+    (tmp_path / "driver").touch()
+    assert choose_processor(Settings()).name == "meta"
+
+
+@pytest.mark.parametrize(("stated", "threads"), [("3", 3), ("5,2", 5), ("0", 4), ("", 4)])
+def test_a_thread_runs_on_each_core_unless_openmp_is_told_otherwise(monkeypatch, stated, threads):
+    monkeypatch.setattr(machine, "granted_cpus", lambda: 8)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 4)
+    monkeypatch.setenv("OMP_NUM_THREADS", stated)
+    assert machine.thread_count() == threads
 
 
 def test_without_the_kernels_it_says_so_and_uses_torch(folder, monkeypatch, caplog):

@@ -26,6 +26,7 @@ from tests.support.architectures import PACKED, WRAPPERS
 from tests.support.models import Driver, copy_tiny, save_tiny, stock_greedy
 from tests.support.processes import SMOL
 from tests.support.published import FORMATS, WIDE, publish, unpublish
+from tests.support.scripted import smol_tokenizer
 
 QUICK = ("fp8/block", "modelopt", "compressed/int8-channel", "awq", "gptq/int4", "gptq/int4-ordered")
 
@@ -169,7 +170,7 @@ def test_the_real_model_knows_paris_in_every_format(tmp_path, form):
     exact, usual = (start(tmp_path, kv_cache_mb=16, dtype=dtype) for dtype in ("float32", "auto"))
     (tmp_path / "model.safetensors").unlink()
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = exact.tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    prompt = smol_tokenizer().apply_chat_template(question, add_generation_prompt=True)["input_ids"]
     tokens, logprobs = stock_greedy(stock, prompt, 8)
     assert greedy(exact, prompt, 8) == (tokens, pytest.approx(logprobs, abs=1e-3))
     assert "Paris" in exact.tokenizer.decode(tokens)
