@@ -73,6 +73,13 @@ class Benchmark:
             ratio >= TIMES_TRANSFORMERS,
         )
 
+    def served(self) -> None:
+        model, (least, most) = self._save("small", self._sizes.small), self._sizes.lengths
+        requests = [self._request(least, (least + most) // 2) for _ in range(self._sizes.requests)]
+        speeds = self._measure("served", "served", folder=str(model), requests=requests)
+        for case, speed in speeds.items():
+            print(f"{len(requests)} calls over HTTP, {case}: {speed:.0f} tokens/s")
+
     def stream(self, kind: Kind = "bf16") -> None:
         name, disk = ("stream", "disk") if kind == "bf16" else (kind, f"{kind}_disk")
         size, read_a_token = stored_bytes(self._sizes.large, kind)
@@ -135,6 +142,7 @@ class Benchmark:
 PARTS = {
     "stream": Benchmark.stream,
     "crowd": Benchmark.crowd,
+    "served": Benchmark.served,
     "fp8": partial(Benchmark.stream, kind="fp8"),
     "int4": partial(Benchmark.stream, kind="int4"),
 }
@@ -173,7 +181,7 @@ def main() -> None:
         nargs="+",
         choices=PARTS,
         default=list(PARTS),
-        help="stream is the 8B model in 16 bits, fp8 and int4 are the same quantised, and crowd is the 0.6B",
+        help="stream is the 8B model, fp8 and int4 are the same quantised, and crowd and served the 0.6B",
     )
     parser.add_argument("--json", type=Path, help="a file for the figures")
     options = parser.parse_args()

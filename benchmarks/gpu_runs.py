@@ -1,5 +1,6 @@
 """The measurements of `benchmarks.gpu` that need a process of their own. Each prints its figures as JSON."""
 
+import asyncio
 import json
 import os
 import sys
@@ -39,6 +40,28 @@ def crowd(folder: str, warm_up: list[Request], requests: list[Request]) -> Figur
     start = time.time()
     times = _serve(model, requests)
     return {"network": _network(model), "tokens": len(times), "seconds": times[-1] - start}
+
+
+def served(folder: str, requests: list[Request]) -> Figures:
+    """Tokens a second through `emberline serve`, for each way of sampling and replying."""
+    from benchmarks.host import CASES  # only this part needs the server's packages
+    from benchmarks.servers import ours, running
+
+    async def ask(http: Any, prompt: list[int], length: int, fields: dict[str, Any]) -> None:
+        body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True} | fields
+        if '"finish_reason":"length"' not in (reply := (await http.post("completions", json=body)).text):
+            raise RuntimeError(f"a call failed: {reply[-300:]}")
+
+    async def measure() -> Figures:
+        figures = {}
+        async with running(ours(folder), "random") as server:
+            for case, fields in CASES.items():
+                start = time.time()
+                await asyncio.gather(*(ask(server.client.http, *request, fields) for request in requests))
+                figures[case] = sum(length for _, length in requests) / (time.time() - start)
+        return figures
+
+    return asyncio.run(measure())
 
 
 def theirs(folder: str, warm_up: list[Request], requests: list[Request], patience: float) -> Figures:
@@ -98,6 +121,7 @@ def _network(model: LoadedModel) -> str:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        figures = {"stream": stream, "crowd": crowd, "theirs": theirs}[sys.argv[1]](**json.load(sys.stdin))
+        runs = {"stream": stream, "crowd": crowd, "served": served, "theirs": theirs}
+        figures = runs[sys.argv[1]](**json.load(sys.stdin))
     print(json.dumps(figures), flush=True)
     os._exit(0)  # does not wait for transformers' thread, which may still be generating

@@ -15,7 +15,7 @@ from benchmarks.workloads import chat, sentences
 SEQUENCES = 256
 
 _FILTERS = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
-_CASES: dict[str, dict[str, Any]] = {
+CASES: dict[str, dict[str, Any]] = {
     "greedy, whole replies": {},
     "top-k and top-p, streamed": _FILTERS | {"stream": True},
     "Qwen2.5's defaults, whole": _FILTERS | {"repetition_penalty": 1.05},
@@ -32,7 +32,7 @@ async def _measure(model: str, steps: int, rounds: int) -> None:
     command = f"{shlex.quote(sys.executable)} -m benchmarks.host_server {{model}} {{port}} {{scratch}}"
     print("| Case | Engine thread, ms a step | Event loop, ms | Tokens/s at most |\n|---|---|---|---|")
     async with running(command, model) as server:
-        for name, fields in _CASES.items():
+        for name, fields in CASES.items():
             costs = [await _cost_of_a_step(server, fields, steps) for _ in range(rounds)]
             engine, loop = map(median, zip(*costs, strict=True))
             # The two threads share Python's lock, so their times add up.

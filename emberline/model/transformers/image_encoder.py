@@ -10,6 +10,7 @@ import torch
 
 from emberline.engine.sequence import Images
 from emberline.model.spec.pools import WIDEST_IMAGE
+from emberline.model.torch.hardware import naming_out_of_memory
 from emberline.protocol.base import invalid
 
 Inputs = dict[str, Any]
@@ -51,6 +52,8 @@ class _Features:
             self._held = self._encode(self._held())
         return self._held
 
+    @naming_out_of_memory()
+    @torch.inference_mode()
     def _encode(self, inputs: Inputs) -> torch.Tensor:
         encode = self._model.get_image_features
         taken = {name: inputs[name] for name in inspect.signature(encode).parameters if name in inputs}
