@@ -1,14 +1,13 @@
-"""The server of `benchmarks.host`. All is real but the logits, which are on torch's meta device.
+"""The server of `benchmarks.host`. All is real but the logits, which are on torch's meta device."""
 
-That device computes nothing, and its calls cost the host more than a GPU's do.
-"""
-
+import gc
 import sys
 import time
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
 from batch.storage import Storage
@@ -28,6 +27,27 @@ _LIMITS = Limits(SEQUENCES * _CONTEXT // Limits.block_tokens, step_tokens=4096, 
 _read = torch.Tensor.tolist
 
 
+class _RememberingShapes(TorchDispatchMode):
+    """The meta device works out each result's shape in Python, which takes far longer than a launch does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._results: dict[Any, Any] = {}
+
+    def __torch_dispatch__(self, operation: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        if not (arguments and getattr(arguments[0], "is_meta", False)) or operation.is_view:
+            return operation(*arguments, **options or {})
+        if (key := (operation, _outline(arguments), str(options))) not in self._results:
+            self._results[key] = operation(*arguments, **options or {})
+        return self._results[key]
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_outline, value))
+    return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
+
+
 def _network(step: Step) -> torch.Tensor:
     pack(step, Limits.block_tokens, 0, _LIMITS.blocks)
     if len(step.chunks) < SEQUENCES:
@@ -41,8 +61,12 @@ def _serve(settings: Settings) -> None:
     def read(report: torch.Tensor) -> Any:
         return _read(torch.randint(len(tokenizer), report.shape).float() if report.is_meta else report)
 
-    model = LoadedModel(TorchRunner(_network), _LIMITS, tokenizer, _CONTEXT, _VOCABULARY)
-    service = Service(settings, BuiltinBackend(settings, lambda _: model))
+    def load(_: Settings) -> LoadedModel:
+        _RememberingShapes().__enter__()  # for the rest of the engine's thread
+        gc.freeze()  # as a real load does
+        return LoadedModel(TorchRunner(_network), _LIMITS, tokenizer, _CONTEXT, _VOCABULARY)
+
+    service = Service(settings, BuiltinBackend(settings, load))
     with listen(settings) as listener, patch.object(torch.Tensor, "tolist", read):
         Server(service, Storage.open(settings), with_worker=False).run([listener])
 

@@ -46,6 +46,12 @@ def test_the_benchmark_runs_at_a_tiny_size(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_served_cases_of_the_benchmark_run_at_a_tiny_size(tmp_path):
+    speeds = tiny_figures(tmp_path, "served")["served"]
+    assert [speed > 0 for speed in speeds.values()] == [True] * 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["fp8", "int4"])
 def test_the_quantised_cases_of_the_benchmark_run_at_a_tiny_size(tmp_path, kind):
     figures = tiny_figures(tmp_path, kind)

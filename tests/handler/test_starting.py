@@ -57,7 +57,7 @@ def test_a_model_that_the_hub_withholds_gets_one_line(tmp_path, monkeypatch, mod
 
 
 def test_too_little_memory_gets_one_line(tmp_path, monkeypatch):
-    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "128")
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", "32")
     said = last_words(emberline("serve", cwd=tmp_path, port=0, model=SMOL))
     assert re.search(r"needs \d+ MB, and cpu has 0 MB free", said)
 

@@ -25,7 +25,7 @@ class Deployed:
     service: Lambda
     process: Popen
     log: Path
-    had_torch_at_first_next: bool | None = None
+    had_model_at_first_next: bool | None = None
     log_at_first_next: str | None = None
 
     def client(self, **options):
@@ -33,7 +33,7 @@ class Deployed:
 
     def note_first_next(self):
         if self.log_at_first_next is None:
-            self.had_torch_at_first_next = has_torch(self.process)
+            self.had_model_at_first_next = has_model(self.process)
             self.log_at_first_next = self.log.read_text()
 
     def run_queue(self, aws, seconds=None):
@@ -59,8 +59,10 @@ def deployed(folder, command=(EMBERLINE, "lambda"), env=(), **settings):
             yield function
 
 
-def has_torch(process):
-    return any("libtorch" in region.path for region in psutil.Process(process.pid).memory_maps())
+def has_model(process):
+    """Whether it has loaded torch or the C kernels, one of which every model needs."""
+    paths = [region.path for region in psutil.Process(process.pid).memory_maps()]
+    return any("libtorch" in path or "emberline/model/cpu/" in path for path in paths)
 
 
 def first_text(stream):

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.support.batches import numbered, reply_text, rows, submit, wait
-from tests.support.functions import CAPITAL, KEY, first_text, has_torch
+from tests.support.functions import CAPITAL, KEY, first_text, has_model
 from tests.support.processes import SMOL, eventually, free_port, running, serve_process, variables, wait_for
 from tests.support.serving import client_for, joined
 from tests.support.watched import WATCHED, Steps
@@ -54,4 +54,4 @@ def test_a_batch_outlives_a_kill_and_a_restart_of_the_upstream_server(tmp_path):
             text = first_text(stream)
             steps.release()
             assert text + joined(list(stream))[0] == reply_text(output[-1])
-        assert not has_torch(relay)
+        assert not has_model(relay)

@@ -142,7 +142,7 @@ def test_after_a_prefix_hit(case):
 
 
 def test_after_preemption(case):
-    driver = case.driver(blocks=5)
+    driver = case.driver(blocks=5, free_rows=0)  # with no drafts, a step makes one token
     sequence = driver.add(case.prompt, REPLY, priority=Priority.BATCH)
     for _ in range(4):
         driver.engine.step()

@@ -71,7 +71,7 @@ def test_so_it_does_without_the_kernels(folder, monkeypatch):
 
 
 def test_ministral_3_in_fp8_is_lean_inside_its_image_wrapper(tmp_path, monkeypatch):
-    monkeypatch.setattr("emberline.model.loading._image_reader", lambda *_: None)
+    monkeypatch.setattr("emberline.model.lean._image_reader", lambda *_: None)
     text = WIDE | PACKED["ministral3"] | {"model_type": "ministral3", "sliding_window": None}
     config = WRAPPERS["mistral3"] | {"text_config": text}
     folder = copy_tiny(tmp_path / "model", "mistral3", config, AutoModelForImageTextToText)

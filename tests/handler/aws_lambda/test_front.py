@@ -9,7 +9,7 @@ import pytest
 from tests.handler.aws_lambda.conftest import SLOTS
 from tests.support.aws import Aws
 from tests.support.batches import numbered, rows, submit
-from tests.support.functions import CAPITAL, KEY, deployed, first_text, has_torch
+from tests.support.functions import CAPITAL, KEY, deployed, first_text, has_model
 from tests.support.lambda_events import SCHEDULE
 from tests.support.processes import SMOL, eventually
 from tests.support.serving import joined, user
@@ -138,7 +138,7 @@ def test_only_shards_and_accepted_chats_reach_the_gpu_and_the_front_has_no_torch
     gpu.drain(gpu.aws)
     assert len(rows(client, client.batches.retrieve(batch.id).output_file_id)) == 2
     assert client.chat.completions.create(**CAPITAL | {"max_tokens": 1}).choices[0].message.content == "The"
-    assert not has_torch(front.process)
+    assert not has_model(front.process)
 
 
 def test_the_cpu_answers_from_a_baked_folder_until_the_gpu_wakes(gpu, baked, no_hub, tmp_path):
@@ -158,7 +158,7 @@ def test_the_cpu_answers_from_a_baked_folder_until_the_gpu_wakes(gpu, baked, no_
 
 def test_a_front_that_cannot_load_the_model_waits_for_the_gpu(gpu, tmp_path):
     command = [sys.executable, "-c", WITHOUT_TORCH, "lambda"]
-    with front_of(gpu, tmp_path, command=command, cpu_fallback=True) as front:
+    with front_of(gpu, tmp_path, command=command, cpu_fallback=True, quantize="int8") as front:  # needs torch
         for _ in range(2):
             gpu.service.refusals = iter([THROTTLED] * 2)
             reply = front.client().chat.completions.with_raw_response.create(**CAPITAL | {"max_tokens": 1})
@@ -171,4 +171,4 @@ def test_batch_lines_wait_for_the_gpu_and_never_fall_back(gpu, aws, tmp_path):
         batch = submit(client := front.client(), numbered(1, max_tokens=1))
         front.drain(aws)
         assert client.batches.retrieve(batch.id).request_counts.completed == 1
-        assert not has_torch(front.process)
+        assert not has_model(front.process)

@@ -22,7 +22,7 @@ NO_END = {"logit_bias": {str(END): -100}}
 
 
 def test_the_model_is_loaded_before_the_first_call_is_taken(gpu):
-    assert gpu.had_torch_at_first_next
+    assert gpu.had_model_at_first_next
     assert "Loaded" in gpu.log_at_first_next
     assert httpx2.get(f"{gpu.service.url}/ready").status_code == 200
 

@@ -4,25 +4,25 @@ import boto3
 import openai
 import pytest
 
-from tests.support.functions import CAPITAL, KEY, deployed, has_torch
+from tests.support.functions import CAPITAL, KEY, deployed, has_model
 from tests.support.processes import SMOL, emberline
 from tests.support.serving import joined
 
 
-def test_it_starts_without_torch_and_its_first_chat_loads_the_model_from_s3(aws, baked, no_hub, tmp_path):
+def test_it_starts_without_the_model_and_its_first_chat_loads_that_from_s3(aws, baked, no_hub, tmp_path):
     place = f"s3://{aws.bucket}/models/smol"
     assert emberline("bake", "--model", baked, "--out", place, cwd=tmp_path).returncode == 0
     secret = boto3.Session().client("secretsmanager").create_secret(Name=aws.bucket, SecretString=f"{KEY}\n")
     settings = {"model": place, "model_name": SMOL, "api_key_secret": secret["ARN"], **aws.settings}
     with deployed(tmp_path, env=no_hub, **settings) as function:
-        assert function.had_torch_at_first_next is False
+        assert function.had_model_at_first_next is False
         with pytest.raises(openai.AuthenticationError):
             function.client(api_key="wrong").chat.completions.create(**CAPITAL)
         assert [model.id for model in function.client().models.list()] == [SMOL]
-        assert not has_torch(function.process)
+        assert not has_model(function.process)
 
         assert "Paris" in joined(list(function.client().chat.completions.create(stream=True, **CAPITAL)))[0]
-        assert has_torch(function.process)
+        assert has_model(function.process)
         assert len(function.service.free_slots) <= 1
         function.process.terminate()
         assert function.process.wait(60) == 0
