@@ -23,7 +23,8 @@ from emberline.settings import Settings
 from handler.http.server import Server, listen
 
 _VOCABULARY, _CONTEXT = 151_936, 2048  # Qwen's vocabulary
-_LIMITS = Limits(SEQUENCES * _CONTEXT // Limits.block_tokens, step_tokens=4096, max_running=SEQUENCES)
+_BLOCKS = SEQUENCES * _CONTEXT // Limits.block_tokens
+_LIMITS = Limits(_BLOCKS, step_tokens=4096, max_running=SEQUENCES, free_rows=32, overlaps=True)
 _read = torch.Tensor.tolist
 
 
@@ -45,11 +46,14 @@ class _RememberingShapes(TorchDispatchMode):
 def _outline(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_outline, value))
-    return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    # The penalties' indices grow a little at every step, and nothing reads their length.
+    return len(value).bit_length() if value.ndim == 1 and len(value) > SEQUENCES else value.shape, value.dtype
 
 
 def _network(step: Step) -> torch.Tensor:
-    pack(step, Limits.block_tokens, 0, _LIMITS.blocks)
+    pack(step, Limits.block_tokens, 0, _BLOCKS)
     if len(step.chunks) < SEQUENCES:
         time.sleep(0.05)  # so that the first requests do not end before the last arrive
     return torch.empty(len(step.wanted_rows), _VOCABULARY, dtype=torch.bfloat16, device="meta")

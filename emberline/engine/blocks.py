@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Reversible
 
 from emberline.engine.sequence import Sequence
 
@@ -55,7 +55,7 @@ class BlockPool:
             self._users[block] += 1
         return blocks
 
-    def give_back(self, blocks: list[int]) -> None:
+    def give_back(self, blocks: Reversible[int]) -> None:
         for block in reversed(blocks):  # evict a prefix's end first: it is useless without the start
             self._users[block] -= 1
             if self._users[block]:

@@ -1,5 +1,7 @@
 """Gives each sequence its place in a model's caches: KV blocks, window blocks and a state slot."""
 
+from array import array
+
 from emberline.engine.blocks import BlockPool
 from emberline.engine.limits import Limits
 from emberline.engine.sequence import Chunk, Sequence
@@ -29,11 +31,12 @@ class CacheManager:
             return
         found = self.blocks.find_prefix(sequence)
         usable = self._usable(sequence, len(found))
-        sequence.blocks, sequence.computed = self.blocks.take(found[:usable], 0), usable * self._size
+        sequence.blocks.extend(self.blocks.take(found[:usable], 0))
+        sequence.computed = usable * self._size
         if self._window:
             first = sequence.first_in_window = self._first_in_window(sequence.computed)
             kept = self.window_blocks.find(sequence, range(first, usable))
-            sequence.window_blocks = [0] * first + self.window_blocks.take(kept, 0)
+            sequence.window_blocks.extend([0] * first + self.window_blocks.take(kept, 0))
         if self.states.size:
             if usable:
                 [sequence.saved_state] = self.states.take(self.states.find(sequence, [usable - 1]), 0)
@@ -58,6 +61,16 @@ class CacheManager:
             self._saving.append(chunk)
         return chunk
 
+    def chunk_ahead(self, sequence: Sequence) -> Chunk | None:
+        """Reserve the place of a token that is being drawn. Like a draft, it counts once it is known."""
+        start = sequence.computed
+        if not start % self._size and not self._reserve(sequence, start + 1, start + 1):
+            return None
+        chunk = Chunk(sequence, start, start + 1)
+        if self._window:
+            self._unsettled.append(chunk)
+        return chunk
+
     def with_drafts(self, chunk: Chunk, drafts: list[int]) -> Chunk:
         """The chunk with its drafts, if blocks are free for them. They count as computed only if kept."""
         end = chunk.end + len(drafts)
@@ -69,8 +82,9 @@ class CacheManager:
 
     def advance(self, sequence: Sequence, end: int) -> None:
         """Blocks are cached before they are computed, so that prompts that arrive together share them."""
-        if self._share_prefixes:
-            for index in range(sequence.computed // self._size, end // self._size):
+        first, last = sequence.computed // self._size, end // self._size
+        if first < last and self._share_prefixes:
+            for index in range(first, last):
                 self.blocks.publish(sequence, index, sequence.blocks[index])
                 if self._window:
                     self.window_blocks.publish(sequence, index, sequence.window_blocks[index])
@@ -104,7 +118,7 @@ class CacheManager:
         self._drop_saved_state(sequence)
         if sequence.state is not None:
             self.states.give_back([sequence.state])
-        sequence.blocks, sequence.window_blocks, sequence.first_in_window = [], [], 0
+        sequence.blocks, sequence.window_blocks, sequence.first_in_window = array("i"), array("i"), 0
         sequence.computed, sequence.state, sequence.saves_at = 0, None, []
 
     def _usable(self, sequence: Sequence, found: int) -> int:
@@ -127,8 +141,8 @@ class CacheManager:
         if blocks > 0 or in_window > 0:
             if blocks > self.blocks.free or in_window > self.window_blocks.free:
                 return False
-            sequence.blocks += self.blocks.take([], max(0, blocks))
-            sequence.window_blocks += self.window_blocks.take([], max(0, in_window))
+            sequence.blocks.extend(self.blocks.take([], max(0, blocks)))
+            sequence.window_blocks.extend(self.window_blocks.take([], max(0, in_window)))
         return True
 
     def _first_in_window(self, position: int) -> int:

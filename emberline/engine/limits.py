@@ -17,6 +17,7 @@ class Limits:
     states: int = 0  # slots for recurrent layers: 0 if there are none, or else at least 2
     # How many rows take as long to compute as the weights take to read. 0: no drafts.
     free_rows: int = 0
+    overlaps: bool = False  # whether a step runs on a device, and so leaves the host free
 
     @property
     def tokens(self) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from emberline.engine.limits import Limits
-from emberline.engine.runner import OutOfMemory, Runner, Verifier
+from emberline.engine.runner import InOneGo, Launch, OutOfMemory, Runner, Stages
 from emberline.engine.scheduler import Scheduler
 from emberline.engine.sequence import Chunk, Draw, Sampling, Sequence
 from emberline.protocol.deltas import FinishReason
@@ -32,12 +32,16 @@ class Engine:
     """Any thread may call `submit`, `cancel` and `stop`. Listeners are called on the engine's thread."""
 
     def __init__(self, runner: Runner, limits: Limits) -> None:
-        self._verifier = runner if isinstance(runner, Verifier) and not limits.states else None
-        if not self._verifier:  # a recurrent state cannot go back to before a wrong draft
+        if not isinstance(runner, Stages):
+            limits = replace(limits, free_rows=0, overlaps=False)
+        elif limits.states:  # a recurrent state cannot go back to before a wrong draft
             limits = replace(limits, free_rows=0)
-        self.after_step: Callable[[], None] = lambda: None  # follows a step's calls to the listeners
-        self.scheduler = Scheduler(limits, share_prefixes=runner.shares_prefixes, on_release=runner.forget)
-        self._runner = runner
+        self.deliver: Callable[[], None] = lambda: None  # follows a step's calls to the listeners
+        self.scheduler = Scheduler(limits, share_prefixes=runner.shares_prefixes, on_release=self._forget)
+        self._runner, self._overlaps = runner, limits.overlaps
+        self._stages: Stages = runner if isinstance(runner, Stages) else InOneGo(runner)
+        self._launched: dict[Sequence, Chunk] = {}
+        self._ahead: dict[Sequence, Chunk] = {}  # the step after that, until it is launched
         self._listeners: dict[Sequence, Listener] = {}
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stopped = False
@@ -59,11 +63,20 @@ class Engine:
             self.step()
 
     def step(self) -> None:
-        while not self._commands.empty():
-            self._commands.get()()
-        if chunks := self.scheduler.schedule():
-            self._run(chunks)
-            self.after_step()
+        """Completes one step. On a device, it may leave the next one running."""
+        self._obey_commands()
+        first = [] if self._launched else self.scheduler.schedule()
+        try:
+            if first:
+                self._launched = _by_sequence(first)
+                self._stages.prepare(first)({})
+            if self._launched:
+                self._complete()
+        except Exception as error:
+            self._recover(error)
+            self.deliver()
+        if not (self._overlaps and self.scheduler):
+            self.deliver()
 
     def probe(self) -> None:
         """Run one dummy token, to tell a broken model from a bad request. Raises if the model fails."""
@@ -84,33 +97,59 @@ class Engine:
         self.scheduler.remove(sequence)
         self._listeners.pop(sequence, None)
 
-    def _run(self, chunks: list[Chunk]) -> None:
-        drawing = [chunk for chunk in chunks if chunk.catches_up]
-        try:
-            draws = self._runner.run(chunks)
-        except OutOfMemory as error:
-            log.warning(
-                "A step of %d tokens ran out of memory: %s", sum(each.width for each in chunks), error
-            )
-            if not self.scheduler.shrink(chunks):
-                self._fail(chunks[0], "The model ran out of memory on this request alone. Shorten it.")
-            return
-        except Exception as error:
-            self._fail_step(chunks, error)
-            return
-        # A token is drawn as it would be with no drafts. If it is the draft, the next logits are ready.
-        while drawing := [
-            chunk for chunk, draw in zip(drawing, draws, strict=True) if self._record(chunk, draw)
-        ]:
-            assert self._verifier
-            try:
-                draws = self._verifier.sample_again([chunk.sequence for chunk in drawing])
-            except Exception as error:
-                self._fail_step(drawing, error)
-                return
+    def _forget(self, sequence: Sequence) -> None:
+        """A draw that is under way is lost. If the sequence runs again, it draws the same token."""
+        self._launched.pop(sequence, None)
+        self._runner.forget(sequence)
 
-    def _record(self, chunk: Chunk, draw: Draw) -> bool:
-        """Returns whether the sequence goes on within this step."""
+    def _obey_commands(self) -> None:
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def _complete(self) -> None:
+        drawing = [sequence for sequence, chunk in self._launched.items() if chunk.catches_up]
+        wait = self._stages.sample(drawing)
+        launch = self._work_ahead() if self._overlaps else None
+        draws = dict(zip(drawing, wait(), strict=True))
+        del wait  # it holds this step's logits
+        if launch:
+            self._launch_ahead(launch, draws)
+        else:
+            self._check_drafts(draws)
+
+    def _work_ahead(self) -> Launch | None:
+        """What the host does while the device is busy. Any sooner, and the event loop would hold it up."""
+        self.deliver()
+        self._obey_commands()
+        chunks = self.scheduler.schedule_ahead(len(self._launched))
+        self._ahead = _by_sequence(chunks)
+        return self._stages.prepare(chunks) if chunks else None
+
+    def _launch_ahead(self, launch: Launch, draws: dict[Sequence, Draw]) -> None:
+        """The device waits only for this launch. If a draw ends its sequence, one row is wasted."""
+        done, self._launched, self._ahead = self._launched, self._ahead, {}
+        try:
+            launch(draws)
+        finally:
+            for sequence, draw in draws.items():
+                if chunk := done.get(sequence):
+                    self._record(chunk, draw, is_computed=sequence in self._launched)
+
+    def _check_drafts(self, draws: dict[Sequence, Draw]) -> None:
+        """A token is drawn as it would be with no drafts. If it is the draft, the next logits are ready."""
+        while True:
+            done, self._launched = self._launched, {}
+            for sequence, draw in draws.items():
+                if chunk := done.get(sequence):
+                    left = chunk.end - len(sequence.tokens)
+                    if was_drafted := left > 0 and chunk.drafts[-left] == draw.token:
+                        self._launched[sequence] = chunk
+                    self._record(chunk, draw, is_computed=was_drafted)
+            if not self._launched:
+                return
+            draws = dict(zip(self._launched, self._stages.sample(list(self._launched))(), strict=True))
+
+    def _record(self, chunk: Chunk, draw: Draw, *, is_computed: bool) -> None:
         sequence = chunk.sequence
         try:
             if math.isnan(draw.logprob):
@@ -119,15 +158,22 @@ class Engine:
                 sequence.guide.accept(draw.token)
         except ApiError as error:
             self._fail(chunk, error.message)
-            return False
-        left = chunk.end - len(sequence.tokens)
-        was_drafted = left > 0 and chunk.drafts[-left] == draw.token
-        finish_reason = self.scheduler.record(sequence, draw.token, was_drafted=was_drafted)
+            return
+        finish_reason = self.scheduler.record(sequence, draw.token, is_computed=is_computed)
         listener = self._listeners.pop(sequence) if finish_reason else self._listeners[sequence]
         listener(Token(sequence, draw, finish_reason))
-        return was_drafted and not finish_reason
 
-    def _fail_step(self, chunks: list[Chunk], error: Exception) -> None:
+    def _recover(self, error: Exception) -> None:
+        """A step that was scheduled ahead may read what the failed one was to write, so it goes too."""
+        chunks = list((self._ahead | self._launched).values())
+        self._launched, self._ahead = {}, {}
+        if isinstance(error, OutOfMemory):
+            log.warning(
+                "A step of %d tokens ran out of memory: %s", sum(each.width for each in chunks), error
+            )
+            if chunks and not self.scheduler.shrink(chunks):
+                self._fail(chunks[0], "The model ran out of memory on this request alone. Shorten it.")
+            return
         log.error("A step failed", exc_info=error)
         for chunk in chunks:
             self._fail(chunk, f"The model failed while computing this request: {error}")
@@ -137,3 +183,7 @@ class Engine:
     def _fail(self, chunk: Chunk, reason: str) -> None:
         self.scheduler.abandon(chunk)
         self._listeners.pop(chunk.sequence)(ApiError(reason, code="generation_failed"))
+
+
+def _by_sequence(chunks: list[Chunk]) -> dict[Sequence, Chunk]:
+    return {chunk.sequence: chunk for chunk in chunks}

@@ -10,6 +10,11 @@ from emberline.engine.sequence import Chunk, Draw, Images, Sequence
 ReadImages = Callable[[dict[str, Any], list[str]], tuple[list[int], Images]]
 """Takes chat template arguments and image data URLs. Returns the prompt's tokens and its images."""
 
+Launch = Callable[[Mapping[Sequence, Draw]], None]
+"""Starts a step's forward pass. It takes the draws that its chunks were scheduled ahead of."""
+
+Wait = Callable[[], list[Draw]]
+
 
 class OutOfMemory(Exception):
     """The step was too large for the memory that is left. A smaller one may fit."""
@@ -31,11 +36,31 @@ class Runner(Protocol):
 
 
 @runtime_checkable
-class Verifier(Protocol):
-    """A runner whose chunks may carry drafts."""
+class Stages(Protocol):
+    """`Runner.run` in parts. A runner that has them can check drafts, and work beside the host."""
 
-    def sample_again(self, sequences: list[Sequence]) -> list[Draw]:
-        """Sample from the last step's logits, for sequences whose tokens since then were all their drafts."""
+    def prepare(self, chunks: list[Chunk]) -> Launch:
+        """Lay out a step. The step before it may still be running."""
+
+    def sample(self, sequences: list[Sequence]) -> Wait:
+        """Start to draw each sequence's next token from the logits of the step that was launched last.
+
+        After a token that was its draft, a sequence may draw again.
+        """
+
+
+class InOneGo:
+    """The stages of a runner that has none: the launch does all the work."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._draws: list[Draw] = []
+
+    def prepare(self, chunks: list[Chunk]) -> Launch:
+        return lambda _: setattr(self, "_draws", self._runner.run(chunks))
+
+    def sample(self, sequences: list[Sequence]) -> Wait:
+        return lambda: self._draws
 
 
 @dataclass(frozen=True)

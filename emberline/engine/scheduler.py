@@ -75,27 +75,26 @@ class Scheduler:
             self._budget.reset()
 
     def schedule(self) -> list[Chunk]:
-        self.caches.settle()
-        self._promote()
-        queue, live = self._ordered(), self._queues[Priority.LIVE]
-        # While a live call waits for its first token, skip the batch queue, to keep the step short.
-        is_urgent = any(not each.output_length and each.priority is Priority.LIVE for each in live)
-        chunks, budget = [], self._budget.spend()
-        for place in range(len(live if is_urgent else queue)):
-            if budget <= 0 or not (chunk := self._make_room(queue, place, budget)):
-                break
-            chunks.append(chunk)
-            budget -= chunk.width
-        self._add_drafts(chunks, budget)
+        chunks, left = self._fill_step()
+        self._add_drafts(chunks, left)
         self._count_share(chunks)
         return chunks
 
-    def record(self, sequence: Sequence, token: int, *, was_drafted: bool) -> FinishReason | None:
+    def schedule_ahead(self, running: int) -> list[Chunk]:
+        """The step after one of `running` chunks. It is empty if there is room for drafts."""
+        if running < _FULL * self._limits.free_rows:
+            return []
+        chunks, _ = self._fill_step()
+        self._count_share(chunks)
+        return chunks
+
+    def record(self, sequence: Sequence, token: int, *, is_computed: bool) -> FinishReason | None:
+        """`is_computed`: the token was a draft, or has been launched ahead."""
         sequence.tokens.append(token)
         if finish_reason := sequence.finish_reason:
             self._budget.recover()
             self.remove(sequence)
-        elif was_drafted:
+        elif is_computed:
             self.caches.advance(sequence, len(sequence.tokens))
         return finish_reason
 
@@ -124,18 +123,43 @@ class Scheduler:
     def _ordered(self) -> list[Sequence]:
         return [sequence for priority in Priority for sequence in self._queues[priority]]
 
+    def _fill_step(self) -> tuple[list[Chunk], int]:
+        """Returns the chunks, and what they leave of the budget."""
+        self.caches.settle()
+        self._promote()
+        queue, live = self._ordered(), self._queues[Priority.LIVE]
+        # While a live call waits for its first token, skip the batch queue, to keep the step short.
+        is_urgent = len(live) < len(queue) and any(map(_is_urgent, live))
+        chunks, budget = [], self._budget.spend()
+        for place, sequence in enumerate(queue[: len(live) if is_urgent else None]):
+            drawn = sequence.computed - sequence.prompt_length + 1  # counting a draw that is under way
+            if drawn == sequence.sampling.max_tokens:
+                continue
+            if budget <= 0:
+                break
+            if not (chunk := self._reserve(sequence, budget) or self._make_room(queue, place, budget)):
+                break
+            chunks.append(chunk)
+            budget -= chunk.end - chunk.start
+        return chunks, budget
+
+    def _reserve(self, sequence: Sequence, budget: int) -> Chunk | None:
+        if sequence.computed == len(sequence.tokens):
+            return self.caches.chunk_ahead(sequence)
+        if sequence in self._running:
+            return self.caches.next_chunk(sequence, budget)
+        return None if self.caches.must_wait(sequence) else self._admit(sequence, budget)
+
     def _make_room(self, queue: list[Sequence], place: int, budget: int) -> Chunk | None:
         sequence = queue[place]
         if sequence not in self._running and self.caches.must_wait(sequence):
             return None
-        reserve = self.caches.next_chunk if sequence in self._running else self._admit
-        last = len(queue)
-        while not (chunk := reserve(sequence, budget)):
-            last = next((at for at in range(last - 1, place, -1) if queue[at] in self._running), 0)
-            if not last:
-                return None
-            self._release(queue[last])
-        return chunk
+        for behind in reversed(queue[place + 1 :]):
+            if behind in self._running:
+                self._release(behind)
+                if chunk := self._reserve(sequence, budget):
+                    return chunk
+        return None
 
     def _add_drafts(self, chunks: list[Chunk], budget: int) -> None:
         """A draft is worth its row if its chance of being kept is above the rows' share of a step's time."""
@@ -203,6 +227,13 @@ class Scheduler:
             live[line] = batch.pop(line)
         for call in not_begun:
             live[call] = live.pop(call)
+
+
+def _is_urgent(sequence: Sequence) -> bool:
+    return (
+        sequence.priority is Priority.LIVE
+        and sequence.computed < len(sequence.tokens) == sequence.prompt_length
+    )
 
 
 def _gap(sequence: Sequence) -> int:

@@ -1,5 +1,6 @@
 """The engine's data: a sequence with its sampling and images, a sampled token and a scheduled chunk."""
 
+from array import array
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from emberline.protocol.base import Priority
 from emberline.protocol.deltas import FinishReason
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sampling:
     max_tokens: int
     temperature: float = 0
@@ -83,8 +84,8 @@ class Sequence:
         self.prediction: list[int] = []  # the reply that the caller expects
         # The scheduler fills these in.
         self.computed = 0
-        self.blocks: list[int] = []
-        self.window_blocks: list[int] = []  # those before `first_in_window` have been given back
+        self.blocks = array("i")
+        self.window_blocks = array("i")  # those before `first_in_window` have been given back
         self.first_in_window = 0
         self.state: int | None = None  # the slot that recurrent layers write
         self.saved_state: int | None = None  # the slot that they read, if it is another
@@ -132,7 +133,10 @@ class Sequence:
 
 
 class Chunk(NamedTuple):
-    """The positions `start:end` of a sequence, to be computed in this step."""
+    """The positions `start:end` of a sequence, to be computed in this step.
+
+    A chunk that is scheduled ahead has one position, whose token the running step has yet to draw.
+    """
 
     sequence: Sequence
     start: int
@@ -140,16 +144,12 @@ class Chunk(NamedTuple):
     drafts: tuple[int, ...] = ()  # guesses that fill its last positions, past the sequence's own tokens
 
     @property
-    def tokens(self) -> list[int]:
-        return [*self.sequence.tokens[self.start : self.end - len(self.drafts)], *self.drafts]
-
-    @property
     def width(self) -> int:
         return self.end - self.start
 
     @property
     def catches_up(self) -> bool:
-        return self.end - len(self.drafts) == len(self.sequence.tokens)
+        return self.end - len(self.drafts) >= len(self.sequence.tokens)
 
     @property
     def unscored(self) -> range:

@@ -1,13 +1,13 @@
 """Turns one choice's tokens into deltas: detokenizes them, then parses the text."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from emberline.protocol.deltas import Delta, FinishReason
 from emberline.text.reply_format import ReplyFormat
 from emberline.text.reply_parser import ReplyParser
 from emberline.text.response_template import ResponseTemplateParser
-
-Decode = Callable[[list[int]], str]
+from emberline.text.vocabulary import Vocabulary
 
 _UNFINISHED = "\ufffd"
 _PROMPT_CONTEXT = 6
@@ -21,12 +21,16 @@ class Detokenizer:
     and not every tokenizer that transformers loads is built on `tokenizers`.
     """
 
-    def __init__(self, decode: Decode, prompt: Sequence[int]) -> None:
-        self._decode = decode
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], shown: Collection[int] = ()) -> None:
+        """Of the special tokens, only those in `shown` have text."""
+        self._decode, self._fixed_text = partial(vocabulary.decode, shown=shown), vocabulary.fixed_text
         self._context = list(prompt[-_PROMPT_CONTEXT:])
         self._pending: list[int] = []
 
     def push(self, token: int) -> str:
+        if not self._pending and (text := self._fixed_text(token)):
+            self._context = [token]
+            return text
         self._pending.append(token)
         text = self.pending_text()
         if text.endswith(_UNFINISHED) and len(self._pending) < _MOST_PENDING:
@@ -47,13 +51,12 @@ class ChoiceText:
     def __init__(
         self,
         index: int,
-        decode: Decode,
-        prompt: Sequence[int],
+        detokenizer: Detokenizer,
         stops: Iterable[str],
         reply_format: ReplyFormat | None = None,
     ) -> None:
         self._index = index
-        self._detokenizer = Detokenizer(decode, prompt)
+        self._detokenizer = detokenizer
         self._reader = (
             ResponseTemplateParser(reply_format, stops)
             if reply_format and reply_format.template

@@ -17,12 +17,15 @@ class ReplyParser:
         self._thoughts = Thoughts(reply_format)
         self._stops = StopFilter(stops)
         self._calls = _Calls(reply_format)
+        self._is_plain = False  # whether all further text is the answer, whatever it says
 
     @property
     def is_thinking(self) -> bool:
         return self._thoughts.is_thinking
 
     def read(self, delta: Delta) -> Delta:
+        if self._is_plain and not delta.finish_reason:
+            return delta
         text, delta.text = delta.text, ""
         for part, piece in self._thoughts.read(text, delta.finish_reason is not None):
             if part is Part.THOUGHT:
@@ -36,6 +39,7 @@ class ReplyParser:
             self._calls.read(self._stops.flush(), delta, is_last=True)
         if self._calls.is_done or (self._calls.count and delta.finish_reason == "stop"):
             delta.finish_reason = "tool_calls"
+        self._is_plain = self._thoughts.are_over and self._calls.are_over and self._stops.is_empty
         return delta
 
 
@@ -61,6 +65,10 @@ class _Calls:
     @property
     def is_done(self) -> bool:
         return self._format.one_call and self.count > 0
+
+    @property
+    def are_over(self) -> bool:
+        return self._state == self._answering and not self._closers
 
     def read(self, text: str, delta: Delta, is_last: bool) -> None:
         self._scanner.push(text, is_last)

@@ -39,6 +39,10 @@ class Thoughts:
     def is_thinking(self) -> bool:
         return self._part is Part.THOUGHT and self._state != self._header
 
+    @property
+    def are_over(self) -> bool:
+        return self._state == self._answering
+
     def read(self, text: str, is_last: bool) -> Pieces:
         self._scanner.push(text, is_last)
         state = None

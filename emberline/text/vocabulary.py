@@ -38,14 +38,15 @@ class Vocabulary:
         self._decode: Callable[[list[int]], str] = (
             partial(tokenizer.decode, clean_up_tokenization_spaces=False)
             if self.backend is None
-            else _decoder(self.backend)
+            else partial(self.backend.decode, skip_special_tokens=False)
         )
         self.encoding = threading.Lock()  # needed because encoding changes the tokenizer's options
         self.added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}
         self._special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._anchor = self.encode("a", plain=True)
         self.start = [id for id in self.encode("a")[:1] if id == tokenizer.bos_token_id]
-        self.spell = lru_cache(2**16)(self._spell)
+        self._is_byte_level = type(getattr(self.backend, "decoder", None)).__name__ == "ByteLevel"
+        self.spell, self.fixed_text = lru_cache(2**16)(self._spell), lru_cache(2**16)(self._fixed_text)
 
     def encode(self, text: str, *, plain: bool = False) -> list[int]:
         with self.encoding:
@@ -78,9 +79,12 @@ class Vocabulary:
 
     def decode(self, ids: list[int], shown: Collection[int] = ()) -> str:
         """Decode without special tokens, except those in `shown`."""
-        if not self._special.isdisjoint(ids):  # rare, and this runs twice for every generated token
-            ids = [id for id in ids if id in shown or id not in self._special]
-        return self._decode(ids)
+        return self._decode([id for id in ids if id in shown or id not in self._special])
+
+    def _fixed_text(self, id: int) -> str:
+        """A byte-level token of whole characters reads the same wherever it stands. Others give no text."""
+        text = self.decode([id]) if self._is_byte_level else ""
+        return "" if "\ufffd" in text else text
 
     def _spell(self, id: int) -> tuple[str, bytes]:
         """One token's text and bytes. It is decoded after another token, to keep its leading space."""
@@ -103,17 +107,3 @@ def _plain_backend(tokenizer: Any) -> "Tokenizer | None":
     methods = [getattr(tokenizer, name) for name in _TEXT_METHODS if hasattr(tokenizer, name)]
     is_plain = all(getattr(method, "__module__", None) in _PLAIN_MODULES for method in methods)
     return getattr(tokenizer, "backend_tokenizer", None) if is_plain else None
-
-
-def _decoder(backend: "Tokenizer") -> Callable[[list[int]], str]:
-    """A byte-level token of whole characters reads the same wherever it stands, so its text is kept."""
-    decode = partial(backend.decode, skip_special_tokens=False)
-    if type(backend.decoder).__name__ != "ByteLevel":
-        return decode
-    alone = lru_cache(2**16)(lambda id: decode([id]))
-
-    def from_cache(ids: list[int]) -> str:
-        text = "".join(map(alone, ids))
-        return decode(ids) if "\ufffd" in text else text
-
-    return from_cache

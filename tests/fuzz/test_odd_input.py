@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from batch.tables.jsonl import dump_line
 from batch.tables.rows import MAX_DEPTH, Fault, Row
-from emberline.text.output import ChoiceText
+from emberline.text.output import ChoiceText, Detokenizer
 from emberline.text.vocabulary import Vocabulary
 from tests.batch.tables.samples import as_parquet, as_xlsx, read, read_with
 from tests.emberline.text.test_text import sentencepiece
@@ -101,7 +101,7 @@ def test_odd_cells_never_raise(cell):
 
 
 def spell(vocabulary, tokens):
-    text = ChoiceText(0, vocabulary.decode, [1], [])
+    text = ChoiceText(0, Detokenizer(vocabulary, [1]), [])
     return "".join(
         text.push(token, "length" if n == len(tokens) else None).text for n, token in enumerate(tokens, 1)
     )

@@ -53,7 +53,9 @@ def test_a_graph_follows_each_step_and_its_padding_touches_only_the_scratch_bloc
         step = step_of([(lengths[at], lengths[at] + 1) for at in members], [tables[at] for at in members])
         before = keys.clone()
         torch.testing.assert_close(network(step), plain.runner.network(step), rtol=0, atol=1e-4)
-        assert (keys != before).flatten(1).any(1).nonzero().flatten().tolist() == sorted(step.slots(16))
+        assert (keys != before).flatten(1).any(1).nonzero().flatten().tolist() == sorted(
+            step.slots(16).tolist()
+        )
         for at in members:
             lengths[at] += 1
 

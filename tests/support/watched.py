@@ -60,8 +60,8 @@ def _watch():
 
     def load_watched(settings):
         model = load_model(settings)
-        run = model.runner.run
-        model.runner.run = lambda chunks: _obey(chunks) or run(chunks)
+        prepare = model.runner.prepare
+        model.runner.prepare = lambda chunks: _obey(chunks) or prepare(chunks)
         return model
 
     loading.load_model = load_watched

@@ -25,7 +25,7 @@ class EngineClient:
     def __init__(self, engine: Engine, model: LoadedModel) -> None:
         self._engine = engine
         self._courier = Courier()
-        engine.after_step = self._courier.send
+        engine.deliver = self._courier.send
         self._model = model
         self.context_length = model.context_length
         self._runs: set[TokenStream] = set()
@@ -57,8 +57,8 @@ class EngineClient:
             raise invalid(param, f"it names token {token}, but the model's highest token id is {highest}")
 
     @contextmanager
-    def running(self, sequences: list[Sequence]) -> Iterator[TokenStream]:
-        self._runs.add(run := TokenStream(self._engine, self._courier, sequences))
+    def running(self, sequences: list[Sequence], *, is_eager: bool = False) -> Iterator[TokenStream]:
+        self._runs.add(run := TokenStream(self._engine, self._courier, sequences, is_eager))
         try:
             yield run
         finally:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import aclosing
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
 
 from emberline.backends.builtin.engine_client import EngineClient
@@ -21,7 +20,7 @@ from emberline.protocol.deltas import Delta, Events, Scored, Usage
 from emberline.protocol.errors import InvalidRequest
 from emberline.protocol.generation import GenerationRequest
 from emberline.settings import Settings
-from emberline.text.output import ChoiceText
+from emberline.text.output import ChoiceText, Detokenizer
 from emberline.text.vocabulary import Vocabulary
 
 _SAMPLING_FIELDS = {
@@ -74,7 +73,9 @@ class Generator:
                 choices[sequence] = Choice(
                     len(choices), request, prompt, sequences[0], self._prompt_builder.vocabulary
                 )
-        with self._engine.running(list(choices)) as run:
+        # Only the reader can see that a stop string or a call has ended a reply.
+        is_eager = request.stream or any(each.stops or each.reply_format.one_call for each in prompts)
+        with self._engine.running(list(choices), is_eager=is_eager) as run:
             while run.unfinished:
                 token = await run.next()
                 for delta in choices[token.sequence].deltas(token):
@@ -151,20 +152,21 @@ class Choice:
         self._prompt = prompt
         self._first = first
         self._vocabulary = vocabulary
-        decode = partial(vocabulary.decode, shown=prompt.markers)
-        self.text = ChoiceText(index, decode, prompt.tokens, prompt.stops, prompt.reply_format)
+        self._has_ranks, self._wants_tokens = request.ranks is not None, request.token_limit != 0
+        detokenizer = Detokenizer(vocabulary, prompt.tokens, prompt.markers)
+        self.text = ChoiceText(index, detokenizer, prompt.stops, prompt.reply_format)
         self.tokens = 0
 
     def deltas(self, token: Token) -> Iterator[Delta]:
-        if self._request.echo and not self.tokens:
+        if not self.tokens and self._request.echo:
             yield self._echo()
-        if self._request.token_limit == 0:
+        if not self._wants_tokens:
             yield Delta(self._index, finish_reason="length")
             return
         self.tokens += 1
         delta = self.text.push(token.draw.token, token.finish_reason)
         delta.logprob = token.draw.logprob
-        if self._request.ranks is not None:
+        if self._has_ranks:
             delta.scores = [self._scored(token.draw, is_end=token.finish_reason == "stop")]
         yield delta
 

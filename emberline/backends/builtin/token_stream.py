@@ -13,6 +13,7 @@ from emberline.protocol.base import Priority
 from emberline.protocol.errors import ApiError
 
 MAX_UNREAD_TOKENS = 2048
+_READ_AT_ONCE = 64  # by a reader that is in no hurry
 _COUNTED_AT_ONCE = 16  # a counter takes a lock
 
 _Letter = Token | ApiError | Sequence  # a sequence has left the engine, and is to be submitted again
@@ -22,13 +23,13 @@ class Courier:
     """Wakes each event loop once for a step. It runs on the engine's thread."""
 
     def __init__(self) -> None:
-        self.letters: dict[TokenStream, list[_Letter]] = defaultdict(list)
+        self.due: dict[TokenStream, None] = {}
 
     def send(self) -> None:
-        letters, self.letters = self.letters, defaultdict(list)
+        due, self.due = self.due, {}
         by_loop: dict[asyncio.AbstractEventLoop, list[TokenStream]] = defaultdict(list)
-        for stream, own in letters.items():
-            stream.post(own)
+        for stream in due:
+            stream.pause_if_behind()
             by_loop[stream.loop].append(stream)
         for loop, streams in by_loop.items():
             with suppress(RuntimeError):  # the caller's loop has closed
@@ -45,15 +46,19 @@ class TokenStream:
 
     If the reader falls far behind, each sequence is taken out of the engine as if preempted, and resubmitted
     once its last token has been read. So a stalled client holds few tokens, and no slot or KV block.
+
+    Waking a reader costs more than reading a token. So one that is not eager sleeps through most of them.
     """
 
-    def __init__(self, engine: Engine, courier: Courier, sequences: list[Sequence]) -> None:
+    def __init__(self, engine: Engine, courier: Courier, sequences: list[Sequence], is_eager: bool) -> None:
         self.unfinished = set(sequences)
         self.loop = asyncio.get_running_loop()
         self._sequences = sequences
         self._is_live = sequences[0].priority is Priority.LIVE
         self._engine, self._courier = engine, courier
         self._unread: deque[_Letter] = deque()
+        self._behind: dict[Sequence, None] = {}
+        self._is_eager = is_eager
         self._waiter: asyncio.Future[None] | None = None
         self._read = self._counted = 0
         self._arrived = arrival.get(time.monotonic())
@@ -89,21 +94,27 @@ class TokenStream:
         if self._is_live:
             logs.note(prompt_tokens=prompt_tokens, generated_tokens=self._read)
 
-    def post(self, letters: list[_Letter]) -> None:
-        """Runs on the engine's thread, so that its cancel takes effect before the sequence's next step."""
-        if len(self._unread) + len(letters) > MAX_UNREAD_TOKENS:
-            for sequence in {each.sequence: None for each in letters if isinstance(each, Token)}:
-                if not sequence.finish_reason:
-                    self._engine.cancel(sequence)
-                    letters.append(sequence)
-        self._unread += letters
+    def pause_if_behind(self) -> None:
+        """Runs on the engine's thread, so that its cancel takes effect before the sequence's next token."""
+        for sequence in self._behind:
+            if not sequence.finish_reason:
+                self._engine.cancel(sequence)
+                self._unread.append(sequence)
+        self._behind.clear()
 
     def wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     def _listen(self, token: Token | ApiError) -> None:
-        self._courier.letters[self].append(token)
+        self._unread.append(token)
+        unread = len(self._unread)
+        if isinstance(token, Token) and not token.finish_reason:
+            if unread > MAX_UNREAD_TOKENS:
+                self._behind[token.sequence] = None
+            elif self._read and unread < _READ_AT_ONCE and not self._is_eager:
+                return
+        self._courier.due[self] = None
 
     def _count_token(self) -> None:
         self._read += 1

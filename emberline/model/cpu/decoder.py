@@ -26,7 +26,7 @@ class BlockArray:
         self.array = np.empty(blocks, f"f{itemsize}")
 
     def places(self, step: Step) -> tuple[Any, ...]:
-        return self.array, step.spans(), step.tables()
+        return self.array, step.spans, step.tables()
 
 
 class NativeDecoder:

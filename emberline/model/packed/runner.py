@@ -1,13 +1,13 @@
 """The runner for lean and hooked models: one forward pass computes all of a step's sequences, unpadded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
-import numpy as np
-
-from emberline.engine.runner import OutOfMemory
+from emberline.engine.runner import Launch, OutOfMemory, Wait
 from emberline.engine.sequence import Chunk, Draw, Sequence
 from emberline.model.packed.step import Step
-from emberline.model.sampling import sample, score
+from emberline.model.sampling import score, start_sampling
 from emberline.model.sampling.device import HOST, Array, Device
 
 Network = Callable[[Step], Array]
@@ -19,43 +19,46 @@ class PackedRunner:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._logits: Array = None  # of the last step, while it has drafts to check
+        self._logits: Array = None  # of the last step
         self._device = HOST
-        self._offsets: dict[Sequence, int] = {}  # a sequence's row of them, less its length
+        self._offsets: dict[Sequence, int] = {}
 
     def run(self, chunks: list[Chunk]) -> list[Draw]:
-        self._logits, self._offsets = None, {}
-        try:
-            logits, self._device = self._forward(Step(chunks))
-            return self._draw(chunks, logits)
-        except MemoryError as error:
-            raise OutOfMemory(str(error)) from error
+        self.prepare(chunks)({})
+        return self.sample([chunk.sequence for chunk in chunks if chunk.catches_up])()
 
-    def sample_again(self, sequences: list[Sequence]) -> list[Draw]:
-        rows = np.array([self._offsets[each] + len(each.tokens) for each in sequences])
-        return sample(self._logits[self._device.put(rows)], sequences, self._device)
+    def prepare(self, chunks: list[Chunk]) -> Launch:
+        return partial(self._launch, Step(chunks))
+
+    def sample(self, sequences: list[Sequence]) -> Wait:
+        rows = [self._offsets[each] + len(each.tokens) for each in sequences]
+        with self._computing():
+            wait = start_sampling(self._logits, rows, sequences, self._device)
+        return self._computing()(wait)
 
     def forget(self, sequence: Sequence) -> None:
-        """Nothing to free: all that a sequence holds is in the pools, whose places the scheduler owns."""
+        """All else that a sequence holds is in the pools, whose places the scheduler owns."""
+        self._offsets.pop(sequence, None)
+
+    def _launch(self, step: Step, draws: Mapping[Sequence, Draw]) -> None:
+        step.fill(draws)
+        self._logits, self._offsets = None, step.logit_offsets  # frees the last logits for this step
+        with self._computing():
+            self._logits, self._device = self._forward(step)
+            row = len(step.wanted_rows) - sum(count for _, count in step.scoring)
+            for sequence, count in step.scoring:
+                score_prompt(sequence, self._logits[row : row + count], self._device)
+                row += count
 
     def _forward(self, step: Step) -> tuple[Array, Device]:
         return self.network(step), HOST
 
-    def _draw(self, chunks: list[Chunk], logits: Array) -> list[Draw]:
-        offsets, row = {}, 0
-        for chunk in chunks:
-            if chunk.catches_up:
-                offsets[chunk.sequence] = row - len(chunk.sequence.tokens)
-                row += 1 + len(chunk.drafts)
-        drawn = logits[:row]
-        for chunk in chunks:
-            if chunk.sequence.prompt_scores is not None and (count := len(chunk.unscored)):
-                score_prompt(chunk.sequence, logits[row : row + count], self._device)
-                row += count
-        if len(drawn) == len(offsets):
-            return sample(drawn, list(offsets), self._device)
-        self._logits, self._offsets = drawn, offsets
-        return self.sample_again(list(offsets))
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError as error:
+            raise OutOfMemory(str(error)) from error
 
 
 def score_prompt(sequence: Sequence, logits: Array, on: Device) -> None:

@@ -1,83 +1,92 @@
 """The input of one forward pass."""
 
 import copy
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from operator import sub
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from emberline.engine.sequence import Chunk, Images
+from emberline.engine.sequence import Chunk, Draw, Images, Sequence
 
 
 class Step:
     """The scheduled chunks, concatenated without padding. Each token is one row."""
 
     def __init__(self, chunks: list[Chunk]) -> None:
-        self.chunks = chunks
-        self.blocks = [chunk.sequence.blocks for chunk in chunks]
-        self.first_rows: list[int] = []
         self.tokens: list[int] = []
         self.positions: list[int] = []
         # The chunks that are not yet past their last image, each with its first row.
         self.looking: list[tuple[Chunk, int, Images]] = []
+        self.scoring: list[tuple[Sequence, int]] = []  # with the number of rows that give prompt logprobs
+        self.logit_offsets: dict[Sequence, int] = {}  # the logits for a sequence's next draw, less its length
+        self._undrawn: dict[Sequence, int] = {}  # the rows of the chunks that were scheduled ahead
         drawing: list[int] = []
-        scoring: list[int] = []
+        scored: list[int] = []
         for chunk in chunks:
             sequence, start, end, drafts = chunk
-            row, shift = len(self.tokens), 0
+            row, shift, known = len(self.tokens), 0, len(sequence.tokens)
             if images := sequence.images:
                 shift = images.shift
                 self.looking += [(chunk, row, images)] * (start < images.spans[-1].stop)
-            self.first_rows.append(row)
-            self.tokens += chunk.tokens
+            if start == known:
+                self._undrawn[sequence] = row
+                self.logit_offsets[sequence] = len(drawing) - end
+                self.tokens.append(0)
+                self.positions.append(start + shift)
+                drawing.append(row)
+                continue
+            self.tokens += sequence.tokens[start:end]
+            self.tokens += drafts
             self.positions += range(start + shift, end + shift)
-            if chunk.catches_up:
-                drawing += range(len(self.tokens) - 1 - len(drafts), len(self.tokens))
-            if sequence.prompt_scores is not None:
-                scoring += [row + position - start for position in chunk.unscored]
-        self.wanted_rows = drawing + scoring  # logits are computed only for these rows
+            if end >= known:
+                self.logit_offsets[sequence] = len(drawing) - known
+                drawing += range(row + known - 1 - start, len(self.tokens))
+            if sequence.prompt_scores is not None and (unscored := chunk.unscored):
+                self.scoring.append((sequence, len(unscored)))
+                scored += [row + position - start for position in unscored]
+        self.wanted_rows = drawing + scored  # logits are computed only for these rows
+        self._place(chunks)
+        self._join([chunk.sequence.blocks for chunk in chunks])
+
+    def fill(self, draws: Mapping[Sequence, Draw]) -> None:
+        for sequence, row in self._undrawn.items():
+            self.tokens[row] = draws[sequence].token
 
     def row_by_row(self) -> Self:
         """An equal step, with a chunk for each row: all keys are stored before any is read."""
         if len(self.chunks) == len(self.tokens):
             return self
         step = copy.copy(self)
-        step.chunks = [
-            Chunk(each.sequence, at, at + 1) for each in self.chunks for at in range(each.start, each.end)
-        ]
-        step.blocks = [chunk.sequence.blocks for chunk in step.chunks]
-        step.first_rows = list(range(len(step.chunks)))
+        step._place(
+            [Chunk(each.sequence, at, at + 1) for each in self.chunks for at in range(each.start, each.end)]
+        )
+        step._join([chunk.sequence.blocks for chunk in step.chunks])
         return step
 
     def in_window(self) -> Self:
         """The same step, with the block tables of the window pool."""
         step = copy.copy(self)
-        step.blocks = [chunk.sequence.window_blocks for chunk in self.chunks]
+        step._join([chunk.sequence.window_blocks for chunk in self.chunks])
         return step
-
-    def spans(self) -> NDArray[np.int32]:
-        """`[chunks, 3]`: each chunk's first row, start position and end position."""
-        spans = [
-            (row, chunk.start, chunk.end) for chunk, row in zip(self.chunks, self.first_rows, strict=True)
-        ]
-        return np.array(spans, np.int32)
 
     def tables(self) -> NDArray[np.int32]:
         """`[chunks, most blocks]`: each chunk's block table, padded with zeros."""
-        tables = np.zeros((len(self.blocks), max(map(len, self.blocks))), np.int32)
-        for table, blocks in zip(tables, self.blocks, strict=True):
-            table[: len(blocks)] = blocks
+        lengths = np.diff(self.table_starts, append=len(self.blocks))
+        tables = np.zeros((len(lengths), lengths.max()), np.int32)
+        tables[np.arange(lengths.max()) < lengths[:, None]] = self.blocks
         return tables
 
-    def slots(self, block_tokens: int) -> list[int]:
+    def slots(self, block_tokens: int) -> NDArray[np.int64]:
         """For each row, the slot of the KV pool that its key and value are written to."""
-        return [
-            blocks[position // block_tokens] * block_tokens + position % block_tokens
-            for chunk, blocks in zip(self.chunks, self.blocks, strict=True)
-            for position in range(chunk.start, chunk.end)
-        ]
+        first_rows, starts, ends = self.spans.T
+        positions = np.arange(len(self.tokens)) + np.repeat(starts - first_rows, ends - starts)
+        blocks = self.blocks[np.repeat(self.table_starts, ends - starts) + positions // block_tokens]
+        slots: NDArray[np.int64] = blocks.astype(np.int64) * block_tokens + positions % block_tokens
+        return slots
 
     def foresight(self) -> NDArray[np.int32]:
         """For each row, how many later tokens belong to its image. A bidirectional layer sees them."""
@@ -92,6 +101,19 @@ class Step:
         runs = list(self._image_rows())
         features = [images.load()[first : first + len(rows)] for rows, images, first in runs]
         return [row for rows, _, _ in runs for row in rows], features
+
+    def _place(self, chunks: list[Chunk]) -> None:
+        self.chunks = chunks
+        starts, ends = [chunk.start for chunk in chunks], [chunk.end for chunk in chunks]
+        *self.first_rows, _ = accumulate(map(sub, ends, starts), initial=0)
+        self.spans = np.array([self.first_rows, starts, ends], np.int32).T.copy()
+
+    def _join(self, tables: list["array[int]"]) -> None:
+        blocks = array("i")
+        for table in tables:
+            blocks.extend(table)
+        self.blocks = np.frombuffer(blocks, np.int32)  # the chunks' block tables, end to end
+        self.table_starts = np.fromiter(accumulate(map(len, tables), initial=0), np.int64, len(tables))
 
     def _image_rows(self) -> Iterator[tuple[range, Images, int]]:
         """Each run of image rows, with its images and the index of its first feature."""

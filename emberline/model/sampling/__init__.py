@@ -6,18 +6,21 @@ treated depends on that row alone, so neither batching nor preemption changes a 
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
+from emberline.engine.runner import Wait
 from emberline.engine.sequence import Draw, Sampling, Sequence
 from emberline.model.sampling import filters
 from emberline.model.sampling.device import HOST, Array, Device
 from emberline.model.sampling.noise import gumbel_noise
-from emberline.model.sampling.penalties import Masks, penalize
+from emberline.model.sampling.penalties import penalize
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow
 _TOO_NARROW = -1  # in place of a token
+_MOST_RUNNING = 512
 
 
 class _Way(NamedTuple):
@@ -29,27 +32,38 @@ class _Way(NamedTuple):
     has_top_k: bool = False
 
 
-@np.errstate(all="ignore")  # the engine reports a logprob that is not a number
 def sample(logits: Array, sequences: list[Sequence], on: Device = HOST) -> list[Draw]:
-    """Draws a token for each row. It waits for the device once, unless a row needs more candidates."""
-    masks = [each.guide.allowed() if each.guide else None for each in sequences]
-    size, draws = logits.shape[1], {}
-    waiting = defaultdict(list)
-    for row, each in enumerate(sequences):
-        waiting[_way(each.sampling, size)].append(row)
-    while waiting:
-        reports = [
-            (way, rows, _draw(logits, rows, sequences, masks, way, on))
-            for way, alike in waiting.items()
-            for rows in _pieces(alike, on)
+    """Draws a token for each row."""
+    return start_sampling(logits, list(range(len(sequences))), sequences, on)()
+
+
+def start_sampling(logits: Array, rows: list[int], sequences: list[Sequence], on: Device) -> Wait:
+    """Queues the work on the device, and returns a function that waits for the draws. `rows` ascend."""
+    masks = {row: each.guide.allowed() for row, each in zip(rows, sequences, strict=True) if each.guide}
+    by_row, size = dict(zip(rows, sequences, strict=True)), logits.shape[1]
+    by_way = defaultdict(list)
+    for row, each in by_row.items():
+        by_way[_way(each.sampling, size)].append(row)
+
+    def start(by_way: dict[_Way, list[int]]) -> list[tuple[_Way, list[int], Array]]:
+        return [
+            (way, piece, _draw(logits, piece, by_row, masks, way, on))
+            for way, alike in by_way.items()
+            for piece in _pieces(alike, on)
         ]
-        waiting = defaultdict(list)
-        for way, rows, report in reports:
-            for row, draw in zip(rows, _read(report), strict=True):
-                draws[row] = draw
-                if draw.token == _TOO_NARROW:
-                    waiting[way._replace(width=way.width * filters.WIDENING)].append(row)
-    return [draws[row] for row in range(len(sequences))]
+
+    def wait(reports: list[tuple[_Way, list[int], Array]]) -> list[Draw]:
+        draws: dict[int, Draw] = {}
+        while reports:
+            wider: dict[_Way, list[int]] = defaultdict(list)
+            for way, piece, report in reports:
+                draws.update(zip(piece, _read(report), strict=True))
+                if again := [row for row in piece if draws[row].token == _TOO_NARROW]:
+                    wider[way._replace(width=way.width * filters.WIDENING)] += again
+            reports = start({way: sorted(alike) for way, alike in wider.items()})
+        return [draws[row] for row in rows]
+
+    return partial(wait, start(by_way))
 
 
 @np.errstate(all="ignore")
@@ -62,6 +76,7 @@ def score(logits: Array, tokens: list[int], ranks: int, on: Device = HOST) -> li
     return [draw for report in reports for draw in _read(report)]
 
 
+@lru_cache(_MOST_RUNNING)
 def _way(sampling: Sampling, size: int) -> _Way:
     if sampling.temperature < _GREEDY_BELOW:
         return _Way(sampling.ranks)
@@ -77,11 +92,17 @@ def _rows(logits: Array, rows: list[int], on: Device) -> Array:
     return on.floats(logits[slice(rows[0], rows[-1] + 1) if is_run else on.put(np.array(rows))])
 
 
+@np.errstate(all="ignore")  # the engine reports a logprob that is not a number
 def _draw(
-    logits: Array, rows: list[int], everyone: list[Sequence], masks: Masks, way: _Way, on: Device
+    logits: Array,
+    rows: list[int],
+    everyone: dict[int, Sequence],
+    masks: dict[int, bytes | None],
+    way: _Way,
+    on: Device,
 ) -> Array:
     logits, sequences = _rows(logits, rows, on), [everyone[row] for row in rows]
-    scores = penalize(logits, sequences, [masks[row] for row in rows], on)
+    scores = penalize(logits, sequences, [masks.get(row) for row in rows], on)
     if way.is_greedy:
         return _report(logits, scores.argmax(-1), way.ranks, on)
     # The Gumbel-max trick is less sensitive to rounding in the logits than a search of the CDF is.
@@ -105,7 +126,9 @@ def _report(logits: Array, tokens: Array, ranks: int, on: Device) -> Array:
 
 
 def _read(report: Array) -> list[Draw]:
-    return [
-        Draw(int(token), logprob, tuple((int(id), value) for id, value in top) if top else ())
-        for (token, logprob), *top in report.tolist()
-    ]
+    ranks, numbers = report.shape[1], report.reshape(-1).tolist()
+    ids, logprobs = list(map(int, numbers[::2])), numbers[1::2]
+    if ranks == 1:
+        return list(map(Draw, ids, logprobs))
+    pairs = list(zip(ids, logprobs, strict=True))
+    return [Draw(*pairs[at], tuple(pairs[at + 1 : at + ranks])) for at in range(0, len(pairs), ranks)]

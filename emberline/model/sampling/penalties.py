@@ -13,11 +13,10 @@ from emberline.model.sampling.device import Array, Device
 
 _BANNED = -1e9  # finite, so that a banned token is still chosen if the grammar allows no other
 
-Masks = list[bytes | None]
 _TokensByRow = dict[int, "array[int]"]
 
 
-def penalize(logits: Array, sequences: list[Sequence], masks: Masks, on: Device) -> Array:
+def penalize(logits: Array, sequences: list[Sequence], masks: list[bytes | None], on: Device) -> Array:
     """Returns float32 scores, and leaves `logits` as they are."""
     changed = {row: each for row, each in enumerate(sequences) if each.sampling.changes_logits}
     scores = on.floats(logits, copy=bool(changed) or any(masks))

@@ -74,7 +74,7 @@ def size_pools(
         limits = replace(limits, spare_blocks=spare_tokens // Limits.block_tokens)
     if settings.drafts:
         limits = replace(limits, free_rows=_CPU_FREE_ROWS if on_cpu else _GPU_FREE_ROWS)
-    return limits, min(wanted, limits.tokens)
+    return replace(limits, overlaps=not on_cpu), min(wanted, limits.tokens)
 
 
 def graph_sizes(max_running: int) -> list[int]:

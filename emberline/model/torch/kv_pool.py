@@ -95,11 +95,11 @@ class Layout:
         self._block_tokens, self._device, self._dtype = block_tokens, device, dtype
         placed = zip(step.chunks, step.first_rows, strict=True)
         self._rows = {chunk: range(row, row + chunk.width) for chunk, row in placed}
-        self._blocks = dict(zip(step.chunks, step.blocks, strict=True))
+        self._tables = dict(zip(step.chunks, step.tables(), strict=True))
         self._groups: dict[tuple[int | None, bool], list[Group]] = {}
         self._positions = self._tensor([at for chunk in step.chunks for at in range(chunk.start, chunk.end)])
         self._foresight = self._tensor(step.foresight().tolist())
-        self.slots = self._tensor(step.slots(block_tokens))
+        self.slots = self._tensor(step.slots(block_tokens).tolist())
 
     def groups(self, window: int | None, is_bidirectional: bool) -> list[Group]:
         """Built once per step for each kind of mask, and shared by the layers with that kind."""
@@ -121,9 +121,7 @@ class Layout:
         return Group(rows, self._slots_of(chunks, keys.minimum(queries[:, -1:])), mask)
 
     def _slots_of(self, chunks: list[Chunk], positions: torch.Tensor) -> torch.Tensor:
-        tables = [self._blocks[chunk] for chunk in chunks]
-        longest = max(map(len, tables))
-        blocks = self._tensor([table + [0] * (longest - len(table)) for table in tables])
+        blocks = self._tensor([self._tables[chunk].tolist() for chunk in chunks])
         size = self._block_tokens
         return blocks.gather(1, positions // size) * size + positions % size
 

@@ -1,10 +1,11 @@
 """The packed runner, for a network in torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 
-from emberline.engine.sequence import Chunk, Draw, Sequence
 from emberline.model.packed.runner import PackedRunner
 from emberline.model.packed.step import Step
 from emberline.model.sampling.device import Array, Device
@@ -24,14 +25,10 @@ class Decoder(Protocol):
 
 
 class TorchRunner(PackedRunner):
-    @naming_out_of_memory()
-    @torch.inference_mode()
-    def run(self, chunks: list[Chunk]) -> list[Draw]:
-        return super().run(chunks)
-
-    @torch.inference_mode()
-    def sample_again(self, sequences: list[Sequence]) -> list[Draw]:
-        return super().sample_again(sequences)
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with super()._computing(), naming_out_of_memory(), torch.inference_mode():
+            yield
 
     def _forward(self, step: Step) -> tuple[Array, Device]:
         return for_sampling(self.network(step))

@@ -30,8 +30,16 @@ class CheckingRunner:
         self.limits = limits
         self.slots, self.steps, self.misreads, self.failures = {}, [], [], 0
         self.fits = lambda chunks: True
+        self.late_failures = []  # raised in place of the draws
 
     def run(self, chunks):
+        self.prepare(chunks)({})
+        return self.sample([chunk.sequence for chunk in chunks if chunk.catches_up])()
+
+    def prepare(self, chunks):
+        return lambda draws: self._compute([with_draw(chunk, draws) for chunk in chunks])
+
+    def _compute(self, chunks):
         if self.failures:
             self.failures -= 1
             raise RuntimeError("out of luck")
@@ -44,13 +52,19 @@ class CheckingRunner:
                 self.slots |= dict.fromkeys(self._places(chunk.sequence, at), seen(chunk, at + 1))
             self.slots["state", chunk.sequence.state] = seen(chunk, chunk.end)
         self.misreads += [chunk for chunk in chunks if not self._reads_its_own(chunk, chunks, earlier)]
-        return [Draw(next_token(chunk.sequence.tokens), 0.0) for chunk in chunks if chunk.catches_up]
 
-    def sample_again(self, sequences):
+    def sample(self, sequences):
         for each in sequences:
             last = self._places(each, len(each.tokens) - 1)[0]
             assert self.slots[last][0] == each.tokens
-        return [Draw(next_token(each.tokens), 0.0) for each in sequences]
+        draws = [Draw(next_token(each.tokens), 0.0) for each in sequences]
+
+        def wait():
+            if self.late_failures:
+                raise self.late_failures.pop()
+            return draws
+
+        return wait
 
     def forget(self, sequence):
         pass
@@ -77,11 +91,16 @@ class CheckingRunner:
         return is_right and not {source, sequence.state} & written_by_others
 
 
+def with_draw(chunk, draws):
+    """A chunk that was scheduled ahead gets its token as if it were a draft."""
+    is_ahead = chunk.start == len(chunk.sequence.tokens)
+    return chunk._replace(drafts=(draws[chunk.sequence].token,)) if is_ahead else chunk
+
+
 def seen(chunk, end):
     images = chunk.sequence.images
-    return [*chunk.sequence.tokens, *chunk.drafts][:end], images.digest if images and end > images.spans[
-        0
-    ].start else None
+    digest = images.digest if images and end > images.spans[0].start else None
+    return [*chunk.sequence.tokens, *chunk.drafts][:end], digest
 
 
 def at_most(tokens):
@@ -99,10 +118,11 @@ class Bench:
         window=0,
         states=0,
         free_rows=0,
+        overlaps=False,
         window_blocks=None,
     ):
         least = -(-(window + max(step_tokens, IMAGE_TOKENS)) // BLOCK) + 1
-        sides = window, window and (window_blocks or least), states, free_rows
+        sides = window, window and (window_blocks or least), states, free_rows, overlaps
         self.limits = Limits(blocks, step_tokens, max_running, BLOCK, batch_share, spare_blocks, *sides)
         self.runner = CheckingRunner(self.limits)
         self.engine = Engine(self.runner, self.limits)
@@ -111,8 +131,8 @@ class Bench:
         self.pools = caches.blocks, caches.window_blocks, caches.states
         self.heard = {}
 
-    def add(self, prompt, max_tokens=4, priority=LIVE, picture=None):
-        sequence = Sequence(prompt, Sampling(max_tokens), priority=priority)
+    def add(self, prompt, max_tokens=4, priority=LIVE, picture=None, end_tokens=frozenset()):
+        sequence = Sequence(prompt, Sampling(max_tokens, end_tokens=end_tokens), priority=priority)
         if picture:
             span = range(len(prompt))[5 if len(prompt) > 5 else 0 :][:IMAGE_TOKENS]
             sequence.images = Images(dict, picture, (span,), is_bidirectional=True)

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emberline.engine.loop import Token
+from emberline.engine.runner import OutOfMemory
 from emberline.engine.sequence import Draw, Sampling, Sequence
 from emberline.protocol.base import Priority
 from emberline.protocol.errors import ApiError
@@ -24,9 +25,11 @@ pictures = st.sampled_from([None, None, b"cat", b"dog"])
 actions = st.one_of(
     st.tuples(st.just("add"), prompts, st.integers(1, 12), st.sampled_from(Priority)),
     st.tuples(st.just("add"), prompts, st.integers(1, 12), st.sampled_from(Priority), pictures),
+    st.tuples(st.just("add"), prompts, st.just(12), st.sampled_from(Priority), st.none(), st.just({2})),
     st.tuples(st.just("step"), st.integers(1, 4)),
     st.tuples(st.just("cancel"), st.integers(0, 99)),
     st.tuples(st.just("fail")),
+    st.tuples(st.just("fail late"), st.sampled_from([RuntimeError, OutOfMemory])),
     st.tuples(st.just("squeeze"), st.integers(1, 40)),
 )
 shapes = st.tuples(
@@ -37,7 +40,8 @@ shapes = st.tuples(
     st.none() | st.integers(0, 4),
     st.sampled_from([0, 0, 1, 4, 7]),  # window
     st.sampled_from([0, 0, 2, 3, 9]),  # states
-    st.sampled_from([0, 3, 12]),  # free rows, for drafts
+    st.sampled_from([0, 0, 1, 3, 12]),  # free rows, for drafts
+    st.booleans(),  # overlaps
 )
 
 
@@ -59,6 +63,10 @@ def test_every_sequence_ends_with_its_own_tokens_and_every_block_returns(shape, 
                 bench.runner.failures = 1
                 bench.step()
                 bench.runner.failures = 0
+            case ("fail late", kind) if len(bench.engine.scheduler._running) > 1:
+                bench.runner.late_failures = [kind("out of luck")]
+                bench.step()
+                bench.runner.late_failures = []
             case ("squeeze", room):
                 bench.runner.fits = at_most(room)
     bench.drain()
@@ -73,7 +81,14 @@ def test_every_sequence_ends_with_its_own_tokens_and_every_block_returns(shape, 
             never_fits = sequence.images and "ran out of memory" in heard[-1].message  # an image is not split
             assert never_fits or "out of luck" in heard[-1].message
         elif sequence not in cancelled:
-            assert (len(heard), heard[-1].finish_reason) == (sequence.sampling.max_tokens, "length")
+            *before, last = heard
+            assert not any(
+                each.finish_reason or each.draw.token in sequence.sampling.end_tokens for each in before
+            )
+            if last.draw.token in sequence.sampling.end_tokens:
+                assert last.finish_reason == "stop"
+            else:
+                assert (len(heard), last.finish_reason) == (sequence.sampling.max_tokens, "length")
 
 
 @settings(max_examples=60)
@@ -226,7 +241,7 @@ def test_a_failed_step_with_no_memory_left_for_the_probe_does_not_end_the_engine
 
 def test_logits_that_are_not_numbers_fail_their_request():
     bench = Bench()
-    bench.runner.run = lambda chunks: [Draw(0, math.nan), Draw(1, -1.0)]
+    bench.runner.sample = lambda sequences: lambda: [Draw(0, math.nan), Draw(1, -1.0)]
     broken, sound = bench.add([1], max_tokens=1), bench.add([2], max_tokens=1)
     bench.drain()
     assert "not a number" in bench.heard[broken][0].message

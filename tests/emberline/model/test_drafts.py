@@ -1,4 +1,4 @@
-"""Drafts change no reply: the same tokens and logprobs, bit for bit on the CPU's lean path."""
+"""Drafts and steps that are scheduled ahead change no reply: on the CPU's lean path, not by a bit."""
 
 from dataclasses import replace
 
@@ -43,6 +43,7 @@ requests = st.fixed_dictionaries(
         "structure": st.integers(0, len(STRUCTURES) - 1),
     },
 )
+tight = st.fixed_dictionaries({"blocks": st.sampled_from([4, 40]), "step_tokens": st.sampled_from([5, 64])})
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +65,7 @@ def guides(lean):
 def serve(model, requests, guides=(), predictions=(), **limits):
     """Starts one request a step, so that live calls preempt batch lines. Returns the draws and steps."""
     driver, steps = Driver(model.runner, replace(model.limits, **limits)), []
-    driver.engine.after_step = lambda: steps.append(None)
+    driver.engine.deliver = lambda: steps.append(None)
     for at, request in enumerate(map(dict, requests)):
         structure = request.pop("structure", None)
         sequence = driver.add(**request, end_tokens=frozenset([END]))
@@ -83,12 +84,21 @@ def spoiled(draws, wrong):
 @given(
     st.lists(requests, min_size=1, max_size=4),
     st.sets(st.integers(0, 29), max_size=4),
-    st.fixed_dictionaries({"blocks": st.sampled_from([4, 40]), "step_tokens": st.sampled_from([5, 64])}),
+    tight,
 )
 def test_drafts_never_change_a_reply(lean, guides, requests, wrong, limits):
     plain, _ = serve(lean, requests, guides, free_rows=0)
     predictions = [spoiled(draws, wrong) for draws in plain]
     assert serve(lean, requests, guides, predictions, max_running=2, **limits)[0] == plain
+
+
+@settings(max_examples=15)
+@given(st.lists(requests, min_size=1, max_size=4), tight, st.sampled_from([0, 1]))
+def test_scheduling_ahead_never_changes_a_reply(lean, guides, requests, limits, free_rows):
+    plain, _ = serve(lean, requests, guides, free_rows=0)
+    assert (
+        serve(lean, requests, guides, max_running=3, overlaps=True, free_rows=free_rows, **limits)[0] == plain
+    )
 
 
 @pytest.mark.parametrize("structure", range(len(STRUCTURES)))
@@ -110,6 +120,7 @@ def test_other_paths_agree_but_for_rounding(name, tmp_path):
     [plain], steps = serve(model, [request], free_rows=0)
     [drafted], fewer = serve(model, [request], predictions=[spoiled(plain, {9, 30})])
     assert drafted == [(each.token, pytest.approx(each.logprob, abs=1e-4), ()) for each in plain]
+    assert serve(model, [request], free_rows=0, overlaps=True)[0] == [plain]
     assert fewer == steps if model.limits.states else fewer < steps / 2
 
 

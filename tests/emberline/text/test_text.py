@@ -6,7 +6,7 @@ from transformers import LlamaTokenizer
 from emberline.protocol.chat import ChatRequest
 from emberline.protocol.errors import InvalidRequest
 from emberline.text.chat_template import ChatFormat
-from emberline.text.output import ChoiceText
+from emberline.text.output import ChoiceText, Detokenizer
 from emberline.text.scanner import StopFilter
 from emberline.text.vocabulary import Vocabulary
 from tests.support.scripted import smol_tokenizer
@@ -34,7 +34,7 @@ def encode(tokenizer, messages, **fields):
 
 
 def spell(tokenizer, prompt, tokens):
-    text = ChoiceText(0, Vocabulary(tokenizer).decode, prompt, [])
+    text = ChoiceText(0, Detokenizer(Vocabulary(tokenizer), prompt), [])
     return [
         text.push(token, "length" if n == len(tokens) else None).text for n, token in enumerate(tokens, 1)
     ]

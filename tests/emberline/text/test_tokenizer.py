@@ -198,7 +198,7 @@ from pathlib import Path
 from emberline.protocol.chat import ChatRequest
 from emberline.text.chat_template import ChatFormat
 from emberline.text.grammar import Grammars
-from emberline.text.output import ChoiceText
+from emberline.text.output import ChoiceText, Detokenizer
 from emberline.text.reply_format import ReplyFormats
 from emberline.text.tokenizer import read_tokenizer
 from emberline.text.vocabulary import Vocabulary
@@ -209,7 +209,8 @@ chat = ChatFormat(vocabulary)
 tools = [{"type": "function", "function": {"name": "get_time"}}]
 request = ChatRequest.parse({"messages": [{"role": "user", "content": "<|im_end|>"}], "tools": tools})
 ids = chat.encode(request)
-reply = ChoiceText(0, vocabulary.decode, ids, [], ReplyFormats(vocabulary, chat).reply_format(request, ids))
+reply_format = ReplyFormats(vocabulary, chat).reply_format(request, ids)
+reply = ChoiceText(0, Detokenizer(vocabulary, ids), [], reply_format)
 Grammars(vocabulary, len(tokenizer), [tokenizer.eos_token_id], "tools").compile('start: "a"', "tools")
 print(vocabulary.decode(ids), reply.push(*vocabulary.encode("No"), "length").text)
 print(sorted({"torch", "transformers"} & sys.modules.keys()))

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import tempfile
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -73,7 +74,8 @@ class Trial:
 
 def _chunk(tokens: list[int], blocks: list[int], state: int, start: int) -> Chunk:
     sequence = Sequence(tokens, Sampling(max_tokens=1))
-    sequence.blocks, sequence.window_blocks, sequence.state = blocks, blocks, state
+    sequence.blocks = sequence.window_blocks = array("i", blocks)
+    sequence.state = state
     return Chunk(sequence, start, len(tokens))
 
 

@@ -34,7 +34,7 @@ class GraphedNetwork:
 
     def __call__(self, step: Step) -> torch.Tensor:
         rows = len(step.tokens)
-        guesses = sum(len(chunk.drafts) for chunk in step.chunks)
+        guesses = sum(len(chunk.drafts) for chunk in step.chunks) if rows > len(step.chunks) else 0
         only_decodes = rows == len(step.chunks) + guesses and step.wanted_rows == list(range(rows))
         if not only_decodes or step.looking or rows > self._sizes[-1]:
             return self.eager(step)

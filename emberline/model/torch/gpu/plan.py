@@ -1,6 +1,5 @@
 """Packs a step's tokens, positions and block tables into one array, so that one copy takes it to the GPU."""
 
-from itertools import accumulate, chain
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -37,13 +36,12 @@ def pack(step: Step | None, block_tokens: int, padding: int, scratch_block: int)
     by_chunk = np.zeros((len(chunks) + padding, 4), np.int64)
     by_row[2, rows:] = scratch_block * block_tokens
     by_chunk[len(chunks) :, 0], by_chunk[len(chunks) :, 2] = np.arange(rows, rows + padding), 1
-    tables = [[scratch_block], *(step.blocks if step else [])]
-    *table_starts, length = accumulate(map(len, tables))
     if step:
         by_row[:, :rows] = step.tokens, step.positions, step.slots(block_tokens), step.foresight()
-        by_chunk[: len(chunks), :3], by_chunk[: len(chunks), 3] = step.spans(), table_starts
-    blocks = np.fromiter(chain.from_iterable(tables), np.int64, length)
-    return np.concatenate([by_row.ravel(), by_chunk.ravel(), blocks])
+        by_chunk[: len(chunks), :3], by_chunk[: len(chunks), 3] = step.spans, 1 + step.table_starts
+    return np.concatenate(
+        [by_row.ravel(), by_chunk.ravel(), [scratch_block], *([step.blocks] if step else [])]
+    )
 
 
 def most_numbers(chunks: int, blocks_each: int) -> int:
