@@ -78,7 +78,7 @@ async def _first_token(client: Client, process: psutil.Popen) -> float:
     while (asked := time.perf_counter()) < give_up and process.poll() is None:
         with suppress(httpx2.TransportError, httpx2.HTTPStatusError):
             return asked + (await client.ask(chat("Hello", 4))).first_token
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.02)
     raise RuntimeError("the server never answered")
 
 

@@ -1,15 +1,31 @@
-"""Words the absence of a package, which is usual in the small install that only submits batches."""
+"""Imports packages quickly, and words the absence of one, which is usual in the small install."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from emberline.protocol.errors import SetupError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _ADVICE = {
     "pyarrow": "For Parquet, run `pip install pyarrow`.",
     "boto3": "For AWS, run `pip install boto3`.",
     "botocore": "For AWS, run `pip install boto3`.",
 }
 _FULL_INSTALL = "Install Emberline with all its dependencies, or send batches to a server with --url."
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Imports make many objects and little garbage, so collections pass over them, now and later."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*thresholds)
 
 
 def require(name: str) -> None:

@@ -2,32 +2,49 @@
 
 import shlex
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
-from batch.client.cli import app as batch_commands
-from batch.client.commands import FAULT, REFUSED
-from batch.storage import Storage, check_storage
-from batch.worker.worker import work_until_signalled
+from batch.client.exit_codes import FAULT, REFUSED
 from emberline import logs
 from emberline.flags import with_settings
-from emberline.model.bake import bake as bake_model
 from emberline.model.spec.prefetch import prefetch
-from emberline.packages import missing_package
+from emberline.packages import importing, missing_package
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
-from emberline.service import Service
 from emberline.settings import SERVER_ONLY, Settings
-from infra.cli import app as infra_commands
+
+
+class _Commands(TyperGroup):
+    """Imports the commands of batch/ and infra/ only when they are wanted, so that a server starts sooner."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        self._add_others()
+        return super().list_commands(ctx)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in self.commands:
+            self._add_others()
+        return super().get_command(ctx, cmd_name)
+
+    def _add_others(self) -> None:
+        from batch.client.cli import app as batch_commands
+        from infra.cli import app as infra_commands
+
+        others = typer.Typer(add_completion=False)
+        others.add_typer(batch_commands, name="batch")
+        others.add_typer(infra_commands)
+        self.commands.update(typer.main.get_group(others).commands)
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="The OpenAI API and Batch API for an open model.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(batch_commands, name="batch")
-app.add_typer(infra_commands)
 
 
 @app.command()
@@ -38,7 +55,8 @@ def serve(
 ) -> None:
     """Serve the API."""
     prefetch(settings)
-    from handler.http.server import serve  # FastAPI is slow to import
+    with importing():
+        from handler.http.server import serve
 
     logs.configure(settings)
     serve(settings, with_worker=worker)
@@ -49,6 +67,11 @@ def serve(
 def worker(settings: Settings) -> None:
     """Run batches from the queue."""
     prefetch(settings)
+    with importing():
+        from batch.storage import Storage, check_storage
+        from batch.worker.worker import work_until_signalled
+        from emberline.service import Service
+
     logs.configure(settings)
     work_until_signalled(check_storage(Storage.open(settings)), Service(settings))
 
@@ -68,7 +91,8 @@ def doctor(
 @app.command("lambda")
 def lambda_runtime() -> None:
     """Run as a Lambda runtime that streams replies. It reads its settings from EMBERLINE_* variables."""
-    from handler.aws_lambda.runtime import run_runtime
+    with importing():
+        from handler.aws_lambda.runtime import run_runtime
 
     run_runtime()
 
@@ -79,7 +103,9 @@ def bake(
     settings: Settings, out: Annotated[str, typer.Option(help="A folder, or s3://bucket/prefix.")]
 ) -> None:
     """Save a model's files, so that starting needs no hub. A gated model needs HF_TOKEN."""
-    bake_model(settings, out)
+    from emberline.model.bake import bake
+
+    bake(settings, out)
     place, name = shlex.quote(out), shlex.quote(settings.names.id)
     print(f"To serve it: EMBERLINE_MODEL={place} EMBERLINE_MODEL_NAME={name}")
 

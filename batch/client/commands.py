@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 from batch.api.orders import BatchCreate
 from batch.client.client import Client, DirectClient
+from batch.client.exit_codes import INTERRUPTED, REFUSED, SOME_FAILED, SUCCESS
 from batch.client.local import LocalClient
 from batch.client.output import Output, finished_rows, stored_table, table_beside, with_inputs
 from batch.client.progress import summary, watch
@@ -30,8 +31,6 @@ from batch.tables.sources import Source
 from emberline.protocol.batches import Batch
 from emberline.protocol.models import ModelNames
 from emberline.settings import Settings
-
-SUCCESS, FAULT, REFUSED, SOME_FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
 # Without --url, a run's bookmark is keyed on a hash of its requests and of these settings.
 # Only a new setting may join them: with any other change, existing bookmarks would no longer be found.

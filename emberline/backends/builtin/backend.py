@@ -20,30 +20,23 @@ from emberline.engine.loop import Engine
 from emberline.engine.runner import LoadedModel, OutOfMemory
 from emberline.metrics import Load
 from emberline.model.spec.checks import way_out
-from emberline.packages import missing_package
+from emberline.packages import importing, missing_package
 from emberline.protocol.base import BackendRequest, Priority, Reply
 from emberline.protocol.errors import EmberlineError, SetupError
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# While loading. Imports make many objects but no garbage, and the usual collections would add half a second.
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
-
 
 def _load_model(settings: Settings) -> LoadedModel:
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
-        from emberline.model.loading import load_model  # only a process that runs a model pays for it
+        with importing():
+            from emberline.model.loading import load_model  # only a process that runs a model pays for it
 
-        model = load_model(settings)
+            model = load_model(settings)
+            gc.collect()  # loading may leave tensors in cycles
     except ModuleNotFoundError as error:
         raise missing_package(error) from None
-    finally:
-        gc.set_threshold(*thresholds)
-    gc.collect()
-    gc.freeze()  # so that later collections, which hold up every stream, pass over all that is loaded
     return model
 
 
