@@ -101,18 +101,25 @@ def _queue(settings: Settings) -> str:
     return f"{settings.queue_url or 'SQLite'} takes and gives messages; {waiting} waiting"
 
 
-def _device(settings: Settings) -> str:
-    from emberline.model.torch import hardware
+def _processor(settings: Settings) -> machine.Processor:
+    from emberline.model.loading import choose_processor, naming_load_errors
 
-    device = hardware.choose_device(settings.device)
-    dtype = str(hardware.choose_dtype(settings.dtype, device)).removeprefix("torch.")
-    return f"{device}, in {dtype}; {machine.granted_cpus()} CPU(s)"
+    with naming_load_errors(settings):
+        return choose_processor(settings)
+
+
+def _device(settings: Settings) -> str:
+    if (on := _processor(settings)).is_cpu:
+        dtype: str = "float32" if settings.dtype == "auto" else settings.dtype
+    else:
+        from emberline.model.torch import hardware
+
+        dtype = str(hardware.choose_dtype(settings.dtype, hardware.choose_device(settings.device)))
+    return f"{on.name}, in {dtype.removeprefix('torch.')}; {machine.granted_cpus()} CPU(s)"
 
 
 def _memory(settings: Settings) -> str:
-    from emberline.model.loading import choose_processor
-
-    on = choose_processor(settings)
+    on = _processor(settings)
     if (free := on.free_bytes() // machine.MIB) < _LEAST_FREE_MB:
         raise SetupError(f"{on.name} has {free} MB free, which is too little for any model.")
     return f"{on.name} has {free:,} MB free"

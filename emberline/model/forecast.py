@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 from emberline.model import cpu
-from emberline.model.loading import naming_load_errors
+from emberline.model.cpu.needs import why_not_lean
+from emberline.model.loading import choose_processor, naming_load_errors
 from emberline.model.spec import checks, files
+from emberline.model.spec.architecture import Architecture
 from emberline.model.spec.caches import CacheCosts
 from emberline.model.spec.config import LeanConfig, NotLean
 from emberline.model.spec.quantisation import (
@@ -18,9 +20,8 @@ from emberline.model.spec.quantisation import (
     stated_quantisation,
 )
 from emberline.model.spec.size import stored_itemsize
+from emberline.model.spec.tensors import expected_shapes
 from emberline.model.spec.weight_bytes import WeightBytes, when_published, when_rounded
-from emberline.model.torch import hardware
-from emberline.model.transformers import checkpoint, loading
 from emberline.settings import Settings
 
 
@@ -36,44 +37,67 @@ class Forecast:
     context_length: int
 
 
+class _Outline(NamedTuple):
+    shapes: dict[str, tuple[int, ...]]
+    architecture: Architecture
+    why_stock: str | None = None
+    quantisation: str | None = None
+
+
 def forecast(settings: Settings) -> Forecast:
     with naming_load_errors(settings):
         return _forecast(settings)
 
 
 def _forecast(settings: Settings) -> Forecast:
-    folder, device = files.describe(settings), hardware.choose_device(settings.device)
+    folder, on = files.describe(settings), choose_processor(settings)
     checks.check_kind(settings.model, folder)
-    dtype = hardware.choose_dtype(settings.dtype, device)
-    on = hardware.processor(device, dtype)
-    outline = loading.outline(folder, settings, dtype)
-    architecture, is_mapped = checkpoint.describe(outline.config), False
-    why_stock, caches = loading.why_stock(outline, architecture, settings), architecture.caches
+    lean = None if why_not_lean(settings) else _lean(folder)
+    outline = _lean_outline(folder, lean) if lean and not lean.has_images else _outline(folder, settings)
+    why_stock, caches, is_mapped = outline.why_stock, outline.architecture.caches, False
     path = "stock" if why_stock else "hooked"
     if (folder / "modules.json").exists():
         path, why_stock = "embedding", None
-    elif settings.tuned and not settings.device_map and (lean := _lean(folder)):
+    elif lean:
         path, caches, is_mapped = "lean", lean.caches, cpu.serves(settings, on)
     quantised_as, weights = _weights(folder, outline, settings)
     return Forecast(
         folder=folder,
         path=path,
         why_stock=why_stock,
-        weight_bytes=weights.held(None if is_mapped else dtype.itemsize),
+        weight_bytes=weights.held(None if is_mapped else on.itemsize),
         quantised_as=quantised_as,
-        packed_as=None if Scheme.read(folder) else checkpoint.quantisation(outline.config),
-        costs=caches.costs(dtype.itemsize, None if why_stock else cpu.kv_itemsize(settings, on)),
-        context_length=settings.context_length or architecture.context_length,
+        packed_as=outline.quantisation,
+        costs=caches.costs(on.itemsize, None if why_stock else cpu.kv_itemsize(settings, on)),
+        context_length=settings.context_length or outline.architecture.context_length,
     )
 
 
-def _weights(folder: Path, outline: Any, settings: Settings) -> tuple[str | None, WeightBytes]:
+def _lean_outline(folder: Path, config: LeanConfig) -> _Outline:
+    shapes = expected_shapes(config, has_head=not config.tie_word_embeddings)
+    return _Outline(shapes, Architecture(read_json(folder / files.CONFIG)))
+
+
+def _outline(folder: Path, settings: Settings) -> _Outline:
+    from emberline.model.torch import hardware  # late, since the `lean` image has neither library
+    from emberline.model.transformers import checkpoint, loading
+
+    dtype = hardware.choose_dtype(settings.dtype, hardware.choose_device(settings.device))
+    model = loading.outline(folder, settings, dtype)
+    architecture = checkpoint.describe(model.config)
+    return _Outline(
+        shapes={name: tuple(each.shape) for name, each in model.named_parameters()},
+        architecture=architecture,
+        why_stock=loading.why_stock(model, architecture, settings),
+        quantisation=None if Scheme.read(folder) else checkpoint.quantisation(model.config),
+    )
+
+
+def _weights(folder: Path, outline: _Outline, settings: Settings) -> tuple[str | None, WeightBytes]:
     config, modelopt = read_json(folder / files.CONFIG), read_json(folder / MODELOPT_CONFIG)
     check_can_round(config, modelopt, settings.quantize)
     itemsize, scheme = stored_itemsize(config), Scheme.parse(config, modelopt)
-    tensors = {
-        name: files.TensorInfo(tuple(each.shape), itemsize) for name, each in outline.named_parameters()
-    }
+    tensors = {name: files.TensorInfo(shape, itemsize) for name, shape in outline.shapes.items()}
     if settings.device_map and not (folder / "modules.json").exists():
         if settings.quantize:
             raise ValueError("--quantize does not work with --device-map. Leave one of them out.")

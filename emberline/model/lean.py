@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -87,6 +88,8 @@ def _choose(folder: Path, config: LeanConfig, settings: Settings, on: Processor)
 
 def _read_tokenizer(folder: Path) -> Any:
     if (tokenizer := read_tokenizer(folder)) is not None:
+        if tokenizer.response_template and not find_spec("transformers"):  # or requests would fail, not this
+            raise ModuleNotFoundError(name="transformers")
         return tokenizer
     from transformers import TokenizersBackend  # for the rare settings that only it follows
 

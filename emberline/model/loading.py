@@ -4,16 +4,18 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from safetensors import SafetensorError
 
 from emberline.engine.runner import LoadedModel
 from emberline.model import cpu
+from emberline.model.cpu.needs import why_needs_torch, why_not_in_c, why_not_lean
 from emberline.model.lean import load_lean
 from emberline.model.spec import checks, files
 from emberline.model.spec.machine import Processor, may_have_gpu
 from emberline.model.spec.quantisation import MODELOPT_CONFIG, Scheme, check_can_round, read_json
-from emberline.packages import missing_package
+from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -33,14 +35,14 @@ def naming_load_errors(settings: Settings) -> Iterator[None]:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "transformers"):
-            raise missing_package(error) from None
+            raise _lacking(error.name, settings) from None
         raise checks.unloadable(settings.model, _reason(error)) from error
 
 
 def choose_processor(settings: Settings) -> Processor:
     """torch takes over a second to import, so it is asked only if the answer is in doubt."""
-    is_cpu = settings.device == "cpu" or (settings.device == "auto" and not may_have_gpu())
-    if is_cpu and settings.dtype in ("auto", "float32"):
+    may_use_gpu = settings.device == "auto" and may_have_gpu() and find_spec("torch")
+    if not (may_use_gpu or why_not_in_c(settings)):
         return Processor()
     from emberline.model.torch import hardware
 
@@ -56,7 +58,7 @@ def _load(settings: Settings) -> LoadedModel:
         check_can_round(
             read_json(folder / files.CONFIG), read_json(folder / MODELOPT_CONFIG), settings.quantize
         )
-    model = load_lean(source, settings, on) if settings.tuned and not settings.device_map else None
+    model = None if why_not_lean(settings) else load_lean(source, settings, on)
     if not model:
         # Imported late because it takes seconds, and a lean model does not need it.
         from emberline.model.transformers.loading import load_pretrained
@@ -67,6 +69,16 @@ def _load(settings: Settings) -> LoadedModel:
     if on.is_cpu and (settings.quantize or (folder and Scheme.read(folder))) and not cpu.serves(settings, on):
         log.warning("Quantised weights are slow in torch. Leave out a 16-bit --dtype, and --no-tuned")
     return model
+
+
+def _lacking(package: str, settings: Settings) -> SetupError:
+    reason = why_needs_torch(settings) if cpu.builds() else "the C kernels are not built, or lack libgomp"
+    because = f", because {reason}" if reason else ""
+    return checks.unloadable(
+        settings.model,
+        f"{package} is not installed, and is needed{because}. "
+        "Use the image's `cpu` target, or install Emberline with all its dependencies.",
+    )
 
 
 def _reason(error: Exception) -> str:

@@ -14,10 +14,16 @@ from emberline.model.packed.weights import LeanCheckpoint
 from emberline.model.spec.baked import BakedMatrix, baked_matrices
 from emberline.model.spec.config import LeanConfig
 from emberline.model.spec.quantisation import Rounded, Scheme
-from emberline.model.spec.tensor_files import FLOATS, Place, read_headers
+from emberline.model.spec.tensor_files import FLOATS, Headers, Place, read_headers
 from emberline.model.spec.tensors import weight_files
 
 _DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I32": "<i4"}
+
+
+def why_repacked(scheme: Scheme | None, quantize: Rounded | None) -> str | None:
+    if scheme:
+        return None if scheme.is_baked else f"the model's weights ({scheme}) are repacked at each start"
+    return "--quantize rounds the weights at each start, unless `bake` has done it" if quantize else None
 
 
 class MappedTensors:
@@ -30,9 +36,11 @@ class MappedTensors:
     def open(cls, folder: Path, quantize: Rounded | None) -> Self | None:
         """None if a tensor has yet to be rounded or repacked, which takes torch."""
         scheme = Scheme.read(folder)
-        if not scheme.is_baked if scheme else quantize:
-            return None
-        headers = read_headers(weight_files(folder))
+        return None if why_repacked(scheme, quantize) else cls.of(read_headers(weight_files(folder)), scheme)
+
+    @classmethod
+    def of(cls, headers: Headers, scheme: Scheme | None) -> Self | None:
+        """None if a tensor is of a type that the kernels do not read."""
         baked = baked_matrices(headers) if scheme else {}
         parts = {part.name for matrix in baked.values() for part in matrix.parts}
         plain = {name: place for name, place in headers.places.items() if name not in parts}

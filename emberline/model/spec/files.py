@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from emberline.model.spec import checks
+from emberline.model.spec.tensor_files import Headers, Place
 from emberline.protocol.errors import SetupError
 from emberline.settings import Settings
 
@@ -32,6 +33,7 @@ class FileInfo(NamedTuple):
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     itemsize: int
+    stored_as: str = ""  # safetensors' name for its type, if it comes from a file
 
     @property
     def numbers(self) -> int:
@@ -40,6 +42,11 @@ class TensorInfo(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.numbers * self.itemsize
+
+
+class _Header(NamedTuple):
+    tensors: dict[str, TensorInfo]
+    metadata: dict[str, str]
 
 
 def locate(settings: Settings) -> str | Path:
@@ -126,35 +133,50 @@ def read_file(settings: Settings, name: str, most: int | None = None) -> bytes:
 
 def list_tensors(settings: Settings, names: Iterable[str]) -> dict[str, TensorInfo]:
     """The tensors of those safetensors files, from their headers alone. Raises `ValueError` for a bad one."""
+    return {name: each for header in _headers(settings, names) for name, each in header.tensors.items()}
+
+
+def list_places(settings: Settings, names: list[str]) -> Headers:
+    """What `read_headers` would give after a download, but with no offsets, so nothing can be read by it."""
+    found = Headers({}, {})
+    for file, header in zip(names, _headers(settings, names), strict=True):
+        found.metadata.update(header.metadata)
+        for name, each in header.tensors.items():
+            found.places[name] = Place(name, Path(file), 0, each.stored_as, each.shape)
+    return found
+
+
+def _headers(settings: Settings, names: Iterable[str]) -> list[_Header]:
     is_place = settings.model.startswith("s3://") or settings.model_is_folder
     with ThreadPoolExecutor(8) as pool:
-        headers = pool.map(partial(_header if is_place else _header_on_hub, settings), names)
-        return {name: tensor for header in headers for name, tensor in header.items()}
+        return list(pool.map(partial(_header if is_place else _header_on_hub, settings), names))
 
 
-def _header(settings: Settings, name: str) -> dict[str, TensorInfo]:
+def _header(settings: Settings, name: str) -> _Header:
     length = min(int.from_bytes(read_file(settings, name, 8), "little"), _LONGEST_HEADER)
     try:
         header = json.loads(read_file(settings, name, 8 + length)[8:])
-        tensors = {name: each for name, each in header.items() if name != "__metadata__"}
-        return {name: _tensor(each["shape"], *each["data_offsets"]) for name, each in tensors.items()}
+        metadata = dict(header.pop("__metadata__", None) or {})
+        tensors = {name: _tensor(x["dtype"], x["shape"], *x["data_offsets"]) for name, x in header.items()}
+        return _Header(tensors, metadata)
     except (ValueError, AttributeError, KeyError, TypeError):
         raise ValueError(f"the header of {name} is damaged. Download it again.") from None
 
 
-def _header_on_hub(settings: Settings, name: str) -> dict[str, TensorInfo]:
+def _header_on_hub(settings: Settings, name: str) -> _Header:
     from huggingface_hub import parse_safetensors_file_metadata
     from huggingface_hub.errors import SafetensorsParsingError
 
     try:
-        tensors = parse_safetensors_file_metadata(settings.model, name).tensors
+        header = parse_safetensors_file_metadata(settings.model, name)
     except SafetensorsParsingError as error:
         raise ValueError(str(error)) from error
-    return {name: _tensor(each.shape, *each.data_offsets) for name, each in tensors.items()}
+    tensors = {name: _tensor(x.dtype, x.shape, *x.data_offsets) for name, x in header.tensors.items()}
+    return _Header(tensors, header.metadata)
 
 
-def _tensor(shape: list[int], start: int, end: int) -> TensorInfo:
-    return TensorInfo(tuple(shape), (end - start) // max(1, math.prod(shape)))
+def _tensor(stored_as: str, shape: list[int], start: int, end: int) -> TensorInfo:
+    return TensorInfo(tuple(shape), (end - start) // max(1, math.prod(shape)), stored_as)
 
 
 def list_folder(folder: Path, *patterns: str) -> dict[str, FileInfo]:
