@@ -12,6 +12,7 @@ from pydantic import SecretStr
 
 from emberline import aws
 from emberline.model.bake import bake
+from emberline.model.cpu.needs import why_needs_torch
 from emberline.model.spec.size import measure_model
 from emberline.packages import require
 from emberline.protocol.errors import EmberlineError, SetupError, Unavailable
@@ -74,7 +75,7 @@ class _Deployment:
         in_kind = f" in {settings.quantize}" if settings.quantize else ""
         say(f"Model: {settings.names.id}, {self.model_size.stored / GB:.1f} GB{in_kind}, fits {runs_on}")
 
-        self.ordinary_target = "cpu" if sizing.loads_on_cpu else "front"
+        self.ordinary_target = self._choose_cpu_target() if sizing.loads_on_cpu else "front"
         self.gpu_target = "vllm" if settings.upstream_command else "gpu"
         # The ECR URI of each Dockerfile target. It is None until the image is pushed, unless one was given.
         self.images = {self.ordinary_target: options.front_image or options.image}
@@ -142,6 +143,18 @@ class _Deployment:
             f'{curl} "$OPENAI_BASE_URL/chat/completions" -H "Authorization: Bearer $OPENAI_API_KEY" \\\n'
             f"  -H 'Content-Type: application/json' -d {shlex.quote(body)}"
         )
+
+    def _choose_cpu_target(self) -> str:
+        if self.options.image:  # nothing is built
+            return "cpu"
+        # The function gets only these settings, and by then any rounding has been done.
+        passed = {name: getattr(self.settings, name) for name in ("model", *MODEL_SETTINGS)}
+        passed["quantize"] = None
+        if reason := why_needs_torch(Settings.model_construct(**passed)):
+            say(f"Image: cpu, with torch and transformers, because {reason}")
+            return "cpu"
+        say("Image: lean, since the model needs neither torch nor transformers")
+        return "lean"
 
     def _check_keys(self, secret: str | None) -> None:
         """Warns of short API keys. The stack generates a long one, but the user may have replaced it."""

@@ -29,8 +29,8 @@ def repeated(flag, values):
 class Docker:
     keeps_layers = True
 
-    def build(self, context, target, **arguments):
-        tag = f"emberline-test:{target}"
+    def build(self, context, target, name=None, **arguments):
+        tag = f"emberline-test:{name or target}"
         options = ["-f", context / "Dockerfile.gpu", "--target", target, "--tag", tag]
         subprocess.run(
             ["docker", "build", *options, *repeated("--build-arg", arguments), context], check=True
@@ -68,15 +68,15 @@ class Buildah:
         self._wheels = os.environ.get("PIP_FIND_LINKS")
         self._make_base()
 
-    def build(self, context, target, **arguments):
-        options = ["-f", context / "Dockerfile.gpu", "--target", target, "--tag", target]
+    def build(self, context, target, name=None, **arguments):
+        options = ["-f", context / "Dockerfile.gpu", "--target", target, "--tag", name or target]
         options += ["--isolation=chroot", "--pull-never", f"--layers={self.keeps_layers}"]
         if self._wheels:
             options += ["--volume", f"{self._wheels}:{self._wheels}:ro"]
             arguments |= {"TORCH_BACKEND": "", "VISION": ""}
         arguments = repeated("--build-arg", arguments | {"BASE": "localhost/debian-python"})
         subprocess.run([*self._buildah, "build", *options, *arguments, context], check=True)
-        return f"localhost/{target}"
+        return f"localhost/{name or target}"
 
     def layers(self, image):
         return self._inspect(image)["rootfs"]["diff_ids"]

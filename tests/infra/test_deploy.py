@@ -30,7 +30,7 @@ def test_a_hub_model_is_built_pushed_deployed_and_updated(cloud, monkeypatch):
     out = cloud.deploy("--model", SMOL, "--context-length", 512)
     assert cloud.stacks.keys() == {"storage", "images", "cpu"}
     _, build, login, *_, push = cloud.docker_calls
-    assert "--target cpu " in build
+    assert "--target lean " in build
     assert f"MODEL={SMOL} --secret id=hf_token,env=HF_TOKEN" in build
     assert push == f"push {cloud.parameters('cpu')['Image']}"
     environment = cloud.environment("cpu")
@@ -46,7 +46,7 @@ def test_a_hub_model_is_built_pushed_deployed_and_updated(cloud, monkeypatch):
     assert cloud.deploy("--model", SMOL, "--context-length", 512) == out
     monkeypatch.setenv("IMAGE_ID", "f" * 16)
     cloud.deploy("--model", SMOL)
-    assert cloud.parameters("cpu")["Image"].endswith(":cpu-" + "f" * 16)
+    assert cloud.parameters("cpu")["Image"].endswith(":lean-" + "f" * 16)
     assert cloud.environment("cpu")["EMBERLINE_CONTEXT_LENGTH"] == ""
 
 

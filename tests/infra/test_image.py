@@ -1,7 +1,9 @@
 """Dockerfile.gpu, really built and run."""
 
+import json
 import shutil
 import socket
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -37,7 +39,7 @@ def context(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def images(engine, context):
-    return {target: engine.build(context, target, MODEL=SMOL) for target in ("front", "cpu")}
+    return {target: engine.build(context, target, MODEL=SMOL) for target in ("front", "cpu", "lean")}
 
 
 @contextmanager
@@ -78,13 +80,54 @@ def test_the_front_image_relays_both(engine, images, cpu_url, tmp_path):
         check_chat_and_batch(url)
 
 
-def test_the_front_image_holds_no_torch_and_no_weights(engine, images):
-    names = set(engine.shell(images["front"], "ls /opt /opt/venv/lib/*/site-packages").split())
+def test_the_lean_image_also_follows_a_schema_and_calls_a_tool(engine, images, tmp_path):
+    city = {"type": "string", "enum": ["Paris", "Rome"]}
+    schema = {"type": "object", "properties": {"city": city}, "required": ["city"]}
+    schema |= {"additionalProperties": False}
+    call = {"model": SMOL, "messages": user("What is the capital of France?"), "temperature": 0}
+    as_json = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    tools = [{"type": "function", "function": {"name": "visit", "parameters": schema}}]
+    with serving(engine, images["lean"], tmp_path / "lean.log") as url:
+        check_chat_and_batch(url)
+        create = client_for(url, api_key="k").chat.completions.create
+        assert "Paris" in create(**call, max_tokens=9).choices[0].message.content
+        answer = create(**call, response_format=as_json).choices[0].message.content
+        [asked] = (
+            create(**call, tools=tools, tool_choice="required", parallel_tool_calls=False)
+            .choices[0]
+            .message.tool_calls
+        )
+        assert create(**call, tools=tools, max_tokens=9).usage.completion_tokens
+    assert {json.loads(each)["city"] for each in (answer, asked.function.arguments)} <= {"Paris", "Rome"}
+
+
+def test_the_lean_image_takes_weights_that_its_build_rounded(engine, context, tmp_path):
+    image = engine.build(context, "lean", "lean-int8", MODEL=SMOL, QUANTIZE="int8")
+    with serving(engine, image, tmp_path / "lean.log", quantize="int8") as url:
+        check_chat_and_batch(url)
+
+
+def test_the_lean_image_is_not_built_for_a_model_that_needs_torch(engine, context, capfd):
+    with pytest.raises(subprocess.CalledProcessError):
+        engine.build(context, "lean", MODEL="sentence-transformers/all-MiniLM-L6-v2")
+    assert "embedding model, or has no tokenizer.json). Build the `cpu` target" in "".join(capfd.readouterr())
+
+
+def test_the_doctor_passes_the_lean_image_and_names_a_setting_that_needs_torch(engine, images):
+    doctor = "emberline doctor --host 127.0.0.1 --port 0"
+    said = engine.shell(images["lean"], f"{doctor} && ! {doctor} --no-tuned")
+    assert f"{SMOL} answers" in said
+    assert "because --no-tuned is set. Use the image's `cpu` target" in said
+
+
+@pytest.mark.parametrize(("target", "kept"), [("front", set()), ("lean", {"model"})])
+def test_the_small_images_hold_no_torch_and_the_front_no_weights(engine, images, target, kept):
+    names = set(engine.shell(images[target], "ls /opt /opt/venv/lib/*/site-packages").split())
     assert "fastapi" in names
-    assert not names & {"torch", "transformers", "accelerate", "model"}
+    assert names & {"torch", "transformers", "accelerate", "model"} == kept
 
 
-@pytest.mark.parametrize("target", ["front", "cpu"])
+@pytest.mark.parametrize("target", ["front", "cpu", "lean"])
 def test_an_image_is_compiled_has_no_compiler_and_runs_as_nobody(engine, images, target):
     script = """
         id -u
