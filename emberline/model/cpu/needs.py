@@ -1,13 +1,10 @@
 """Whether a model needs torch or transformers on a CPU, by the loader's own rules and without its weights."""
 
-import httpx2
-
 from emberline.model.cpu.mapped import MappedCheckpoint, MappedTensors, why_repacked
 from emberline.model.spec import files
 from emberline.model.spec.config import LeanConfig, NotLean
 from emberline.model.spec.quantisation import Scheme
 from emberline.model.spec.tensors import weight_files
-from emberline.protocol.errors import EmberlineError
 from emberline.settings import Settings
 from emberline.text.tokenizer import read_tokenizer
 
@@ -20,7 +17,7 @@ def why_needs_torch(settings: Settings) -> str | None:
         return why_not_lean(settings) or why_not_in_c(settings) or _in_files(settings)
     except NotLean as reason:
         return f"the lean decoder does not take the model ({reason})"
-    except (OSError, ValueError, EmberlineError, httpx2.HTTPError) as error:
+    except Exception as error:  # a damaged file can raise anything, and loading is what reports it
         return f"the model's files could not be checked ({' '.join(str(error).split())})"
 
 
