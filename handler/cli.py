@@ -1,7 +1,9 @@
 """The `emberline` command. Its `batch`, `deploy` and `destroy` subcommands come from batch/ and infra/."""
 
+import os
 import shlex
 import sys
+from contextlib import suppress
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -9,7 +11,8 @@ from typer.core import TyperGroup
 
 from batch.client.exit_codes import FAULT, REFUSED
 from emberline import logs
-from emberline.flags import with_settings
+from emberline.flags import load_settings, with_settings
+from emberline.model.spec.files import is_downloading
 from emberline.model.spec.prefetch import prefetch
 from emberline.packages import importing, missing_package
 from emberline.protocol.errors import EmberlineError, InvalidRequest, SetupError
@@ -91,6 +94,9 @@ def doctor(
 @app.command("lambda")
 def lambda_runtime() -> None:
     """Run as a Lambda runtime that streams replies. It reads its settings from EMBERLINE_* variables."""
+    with suppress(SetupError):  # the runtime meets the same error, and reports it to Lambda
+        # Only a managed instance has this variable. An ordinary function may be frozen during a download.
+        prefetch(load_settings(), may_download="AWS_LAMBDA_MAX_CONCURRENCY" in os.environ)
     with importing():
         from handler.aws_lambda.runtime import run_runtime
 
@@ -111,6 +117,15 @@ def bake(
 
 
 def main() -> None:
+    try:
+        _run()
+    except SystemExit as ending:
+        if is_downloading():  # Python would wait for boto3's threads
+            os._exit(int(ending.code or 0))
+        raise
+
+
+def _run() -> None:
     try:
         app()
     except ModuleNotFoundError as error:

@@ -4,7 +4,7 @@ Tokens are held as the characters of a string, since Python searches a string qu
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 MOST_DRAFTS = 15
 
@@ -14,16 +14,6 @@ _BREAK = chr(0x10FFFF)  # no token
 # How often a guess is right, by the number of tokens that already match. Each sequence then learns its own.
 _FIRST_RATES = (0.0, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8)
 _LEARNING = 0.15
-
-
-class Probe(Protocol):
-    """Walks ahead in a grammar."""
-
-    def forced(self) -> list[int]:
-        """Advance past the tokens that must come next, and return them."""
-
-    def take(self, token: int) -> bool:
-        """Advance past the token, if it may come next."""
 
 
 class _Match(NamedTuple):
@@ -39,23 +29,21 @@ class Drafter:
         self._match = _Match(0, _LONGEST_STEM if len(self._text) > 1 else 0, 0)
         self._rates = list(_FIRST_RATES)
 
-    def draft(self, prompt_length: int, odds: list[float], probe: Probe | None) -> list[int]:
-        """`odds` has the chance of being kept that each draft needs, to be worth its row."""
+    def draft(self, prompt_length: int, least_chances: list[float], forced: list[int]) -> list[int]:
+        """Each draft needs its chance of being kept, to be worth its row. Those in `forced` are certain."""
         self._catch_up(prompt_length)
         text, match, chance = self._text, self._match, 1.0
         drafts: list[int] = []
-        while len(drafts) < len(odds):
-            if not (tokens := probe.forced() if probe else []):
+        for place, least in enumerate(least_chances):
+            if place < len(forced):
+                drafts.append(forced[place])
+            else:
                 chance *= self._rates[self._grade(match)]
-                if chance < odds[len(drafts)] or text[match.at] == _BREAK:
+                if chance < least or text[match.at] == _BREAK:
                     break
-                tokens = [ord(text[match.at])]
-                if probe and not probe.take(tokens[0]):
-                    break
-            for token in tokens[: len(odds) - len(drafts)]:
-                text += chr(token)
-                match = _follow(match, text)
-                drafts.append(token)
+                drafts.append(ord(text[match.at]))
+            text += chr(drafts[-1])
+            match = _follow(match, text)
         return drafts
 
     def _catch_up(self, prompt_length: int) -> None:

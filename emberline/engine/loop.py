@@ -67,6 +67,8 @@ class Engine:
         self._obey_commands()
         first = [] if self._launched else self.scheduler.schedule()
         try:
+            if self._overlaps and any(chunk.start < chunk.sequence.prompt_length for chunk in first):
+                self.deliver()  # launching a prompt may take as long as computing it
             if first:
                 self._launched = _by_sequence(first)
                 self._stages.prepare(first)({})
@@ -115,7 +117,7 @@ class Engine:
         if launch:
             self._launch_ahead(launch, draws)
         else:
-            self._check_drafts(draws)
+            self._record_all(draws)
 
     def _work_ahead(self) -> Launch | None:
         """What the host does while the device is busy. Any sooner, and the event loop would hold it up."""
@@ -135,7 +137,7 @@ class Engine:
                 if chunk := done.get(sequence):
                     self._record(chunk, draw, is_computed=sequence in self._launched)
 
-    def _check_drafts(self, draws: dict[Sequence, Draw]) -> None:
+    def _record_all(self, draws: dict[Sequence, Draw]) -> None:
         """A token is drawn as it would be with no drafts. If it is the draft, the next logits are ready."""
         while True:
             done, self._launched = self._launched, {}

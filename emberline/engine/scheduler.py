@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import chain, islice
 
 from emberline.engine.caches import CacheManager
@@ -172,9 +171,9 @@ class Scheduler:
             if not (sequence.output_length and chunk.catches_up):
                 continue
             room = min(most - rows, MOST_DRAFTS, sequence.sampling.max_tokens - sequence.output_length - 1)
-            odds = [max(_LEAST_CHANCE, count / (count + free)) for count in range(rows, rows + room)]
-            with sequence.guide.probing() if sequence.guide else nullcontext() as probe:
-                drafts = sequence.drafter.draft(sequence.prompt_length, odds, probe)
+            least = [max(_LEAST_CHANCE, count / (count + free)) for count in range(rows, rows + room)]
+            forced = sequence.guide.forced() if sequence.guide else []
+            drafts = sequence.drafter.draft(sequence.prompt_length, least, forced)
             chunks[place] = self.caches.with_drafts(chunk, drafts)
             rows += len(chunks[place].drafts)
 

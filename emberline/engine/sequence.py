@@ -2,12 +2,11 @@
 
 from array import array
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-from emberline.engine.drafts import Drafter, Probe
+from emberline.engine.drafts import Drafter
 from emberline.engine.tally import Tally
 from emberline.protocol.base import Priority
 from emberline.protocol.deltas import FinishReason
@@ -50,8 +49,8 @@ class Guide(Protocol):
     def accept(self, token: int) -> None:
         """Advance past the sampled token. Raises `ApiError` if the sequence cannot continue."""
 
-    def probing(self) -> AbstractContextManager[Probe | None]:
-        """Lends a way to walk ahead, if there is one, and then returns to where the guide was."""
+    def forced(self) -> list[int]:
+        """The tokens that must come next, if any."""
 
 
 @dataclass(frozen=True, eq=False)

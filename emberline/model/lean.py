@@ -54,7 +54,7 @@ def load_lean(source: str | Path, settings: Settings, on: Processor) -> LoadedMo
         vocabulary_size=config.vocab_size,
         end_tokens=end_tokens(generation, tokenizer.eos_token_id),
         defaults=sampling_defaults(generation),
-        read_images=_image_reader(folder, tokenizer, settings) if config.has_images else None,
+        read_images=_image_reader(folder, tokenizer, settings, on) if config.has_images else None,
     )
 
 
@@ -79,11 +79,12 @@ class LeanInC:
 
 
 def _choose(folder: Path, config: LeanConfig, settings: Settings, on: Processor) -> "LeanInC | LeanInTorch":
-    if os.environ.get("TRITON_INTERPRET") != "1" and cpu.serves(settings, on):
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs the GPU's kernels on a CPU
+    if cpu.serves(settings, on) and not is_interpreted:
         return LeanInC(folder, config, settings)
     from emberline.model.torch.lean import LeanInTorch
 
-    return LeanInTorch(folder, config, settings)
+    return LeanInTorch(folder, config, settings, on)
 
 
 def _read_tokenizer(folder: Path) -> Any:
@@ -96,13 +97,13 @@ def _read_tokenizer(folder: Path) -> Any:
     return TokenizersBackend.from_pretrained(folder)
 
 
-def _image_reader(folder: Path, tokenizer: Any, settings: Settings) -> ReadImages:
+def _image_reader(folder: Path, tokenizer: Any, settings: Settings, on: Processor) -> ReadImages:
     from emberline.model.torch import hardware
     from emberline.model.transformers.image_encoder import ImageEncoder
     from emberline.model.transformers.vision import ImageReader
 
     hardware.set_threads()
-    device = hardware.choose_device(settings.device)
+    device = hardware.choose_device(on.name)
 
     def load_encoder() -> Any:
         from emberline.model.transformers.loading import load_image_encoder

@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from importlib.util import find_spec
 
 from safetensors import SafetensorError
@@ -51,7 +52,10 @@ def choose_processor(settings: Settings) -> Processor:
 
 
 def _load(settings: Settings) -> LoadedModel:
-    on = choose_processor(settings)  # first, so that importing torch overlaps a download
+    on = choose_processor(settings)
+    if files.is_downloading() and why_needs_torch(settings):
+        with suppress(ImportError):  # it takes seconds, which would otherwise follow the download
+            import_module("emberline.model.transformers.loading")
     source = files.locate(settings)
     if folder := files.fetch(source, files.SMALL_FILES):
         checks.check_kind(settings.model, folder)

@@ -37,12 +37,12 @@ class ControlTokens:
         self._pattern = re.compile("|".join(map(re.escape, longest_first))) if texts else None
 
     def mark(self, value: Any) -> Any:
-        """A copy of a JSON value, with the control tokens in its strings marked. Keys stay as they are."""
+        """A copy of a JSON value, with the control tokens in its strings and keys marked."""
         if isinstance(value, str):
             text = value.replace(_OPEN, "").replace(_CLOSE, "")  # a caller must not write marks
             return self._pattern.sub(rf"{_OPEN}\g<0>{_CLOSE}", text) if self._pattern else text
         if isinstance(value, dict):
-            return {key: self.mark(each) for key, each in value.items()}
+            return {self.mark(key): self.mark(each) for key, each in value.items()}
         return list(map(self.mark, value)) if isinstance(value, list | tuple) else value
 
     def encode(self, prompt: str) -> list[int]:

@@ -7,10 +7,9 @@ import re
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import takewhile
 from typing import Self
 
 from llguidance import LLMatcher, LLTokenizer
@@ -28,7 +27,6 @@ from emberline.text.tool_formats import ToolFormat
 from emberline.text.vocabulary import Vocabulary
 
 _LONGEST_HEAD = 256
-_MOST_FORCED = 16
 _SECONDS_PER_TOKEN = 0.1
 _SECONDS_IN_HAND = 2.0
 
@@ -44,22 +42,6 @@ class CpuBudget:
         began = time.thread_time()
         yield
         self.seconds = min(_SECONDS_IN_HAND, self.seconds + earned - (time.thread_time() - began))
-
-
-class GrammarProbe:
-    """Walks a matcher ahead of its sequence, and counts the tokens to roll back."""
-
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-        self.taken = 0
-
-    def forced(self) -> list[int]:
-        return list(takewhile(self.take, self._matcher.compute_ff_tokens()[:_MOST_FORCED]))
-
-    def take(self, token: int) -> bool:
-        is_taken = not self._matcher.is_accepting() and self._matcher.try_consume_tokens([token]) == 1
-        self.taken += is_taken
-        return is_taken
 
 
 @dataclass
@@ -93,14 +75,12 @@ class GrammarGuide:
             if self.matcher.is_error() or not self.matcher.consume_token(token):
                 raise unenforceable(self.param, fault_of(self.matcher))
 
-    @contextmanager
-    def probing(self) -> Iterator[GrammarProbe | None]:
+    def forced(self) -> list[int]:
+        """Guesses never reach the matcher: a limit that it hit in their branch would fail the real one."""
         if self.budget.seconds < _SECONDS_IN_HAND / 2:  # the masks may need what is left
-            yield None
-            return
+            return []
         with self.budget.spending():
-            yield (probe := GrammarProbe(self.matcher))
-            self.matcher.rollback(probe.taken)
+            return self.matcher.compute_ff_tokens()
 
 
 @dataclass(frozen=True)
@@ -149,8 +129,8 @@ class StrictCalls:
         cued = [self._cued(each) for each in self._formats]
         self._ahead = None if self._inside else next(filter(None, cued), None)
 
-    def probing(self) -> AbstractContextManager[GrammarProbe | None]:
-        return self._inside.probing() if self._inside else nullcontext()
+    def forced(self) -> list[int]:
+        return self._inside.forced() if self._inside else []
 
     def _cued(self, strict: StrictFormat) -> tuple[GrammarGuide, int] | None:
         opener, closer = strict.tool_format.opener, strict.tool_format.closer

@@ -39,7 +39,7 @@ class ReplyParser:
             self._calls.read(self._stops.flush(), delta, is_last=True)
         if self._calls.is_done or (self._calls.count and delta.finish_reason == "stop"):
             delta.finish_reason = "tool_calls"
-        self._is_plain = self._thoughts.are_over and self._calls.are_over and self._stops.is_empty
+        self._is_plain = self._thoughts.are_over and self._calls.are_over and not self._stops.has_stops
         return delta
 
 

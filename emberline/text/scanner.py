@@ -68,7 +68,7 @@ class StopFilter:
         self._stops = [stop for stop in stops if stop]
         self._longest = max(map(len, self._stops), default=0)
         self._held = ""
-        self.stopped, self.is_empty = False, not self._stops
+        self.stopped, self.has_stops = False, bool(self._stops)
 
     def push(self, piece: str) -> str:
         if self.stopped:

@@ -15,7 +15,6 @@ from batch.worker import in_thread
 from batch.worker.worker import Worker
 from emberline import logs
 from emberline.flags import load_settings
-from emberline.model.spec.prefetch import prefetch
 from emberline.protocol.errors import InvalidRequest
 from emberline.service import Service
 from handler.aws_lambda.cloudwatch import CloudWatchMetrics
@@ -39,8 +38,6 @@ class LambdaFunction:
     @classmethod
     def open(cls, *, raise_load_errors: bool = False) -> Self:
         logs.configure(settings := load_settings())
-        if raise_load_errors or settings.model_is_folder:  # an ordinary function may be frozen in a download
-            prefetch(settings)
         settings = with_secret_key(settings)
         warn_of_short_keys(settings)
         return cls(Storage.open(settings), Service(settings, raise_load_errors=raise_load_errors))

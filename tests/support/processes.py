@@ -60,11 +60,11 @@ def variables(settings):
     return {f"EMBERLINE_{name.upper()}": str(value) for name, value in settings.items()}
 
 
-def emberline(*arguments, cwd, **settings):
+def emberline(*arguments, cwd, timeout=600, **settings):
     """Run the command to its end."""
     env = os.environ | variables(settings)
     command = [EMBERLINE, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout)
 
 
 @contextmanager

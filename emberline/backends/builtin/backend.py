@@ -20,6 +20,7 @@ from emberline.engine.loop import Engine
 from emberline.engine.runner import LoadedModel, OutOfMemory
 from emberline.metrics import Load
 from emberline.model.spec.checks import way_out
+from emberline.model.spec.prefetch import prefetch
 from emberline.packages import importing, missing_package
 from emberline.protocol.base import BackendRequest, Priority, Reply
 from emberline.protocol.errors import EmberlineError, SetupError
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 def _load_model(settings: Settings) -> LoadedModel:
+    prefetch(settings)
     try:
         with importing():
             from emberline.model.loading import load_model  # only a process that runs a model pays for it

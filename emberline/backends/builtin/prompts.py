@@ -100,7 +100,9 @@ class PromptBuilder:
         """No reply is longer than the context, so the rest of a prediction is of no use."""
         most = self._model.context_length
         text = request.prediction[: most_characters(most)]
-        return self.vocabulary.encode_as_text(text)[:most] if text else []
+        tokens = self.vocabulary.encode_as_text(text)[:most] if text else []
+        # A tokenizer may have tokens that the model lacks, and one of them would fail a whole step.
+        return [token for token in tokens if token < self._model.vocabulary_size]
 
     def _encode(self, request: ChatRequest) -> tuple[list[int], Images | None]:
         urls = [url for message in request.messages for url in message.image_urls]

@@ -84,6 +84,8 @@ class TokenStream:
         self._engine.cancel(sequence)
 
     def close(self) -> None:
+        unread = (each.sequence for each in self._unread.copy() if isinstance(each, Token))
+        self._read += sum(sequence in self.unfinished for sequence in unread)  # they were generated too
         for sequence in list(self.unfinished):
             self.end(sequence)
         begun = [each for each in self._sequences if each.choice == 0 and each.cached_tokens is not None]

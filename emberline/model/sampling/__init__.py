@@ -20,7 +20,7 @@ from emberline.model.sampling.penalties import penalize
 
 _GREEDY_BELOW = 1e-5  # dividing by less would overflow
 _TOO_NARROW = -1  # in place of a token
-_MOST_RUNNING = 512
+_CACHED_SAMPLINGS = 512
 
 
 class _Way(NamedTuple):
@@ -76,7 +76,7 @@ def score(logits: Array, tokens: list[int], ranks: int, on: Device = HOST) -> li
     return [draw for report in reports for draw in _read(report)]
 
 
-@lru_cache(_MOST_RUNNING)
+@lru_cache(_CACHED_SAMPLINGS)
 def _way(sampling: Sampling, size: int) -> _Way:
     if sampling.temperature < _GREEDY_BELOW:
         return _Way(sampling.ranks)

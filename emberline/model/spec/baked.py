@@ -53,6 +53,8 @@ def _checked(headers: Headers, name: str) -> BakedMatrix:
 
 def _fits(matrix: BakedMatrix) -> bool:
     *experts, outputs, inputs = matrix.shape
+    if not (isinstance(outputs, int) and isinstance(matrix.group, int)):
+        return False
     if len(experts) > 1 or matrix.group <= 0 or matrix.group % SPAN or inputs % SPAN:
         return False
     panels = (*experts, -(-outputs // PANEL))

@@ -62,6 +62,10 @@ def locate(settings: Settings) -> str | Path:
     return folder
 
 
+def is_downloading() -> bool:
+    return _DOWNLOADING.locked()
+
+
 def describe(settings: Settings) -> Path:
     """Returns a folder with the model's `SMALL_FILES` and any trusted code, but downloads no weights."""
     patterns = (*SMALL_FILES, "*.py") if settings.trust_remote_code else SMALL_FILES

@@ -11,11 +11,14 @@ from emberline.protocol.errors import EmberlineError
 from emberline.settings import Settings
 
 _PIECE_BYTES = 64 * MIB
+_begun: set[str] = set()
 
 
-def prefetch(settings: Settings) -> None:
-    """Downloads a model from S3, or reads one in a folder into the page cache."""
-    if not settings.relays and (settings.model.startswith("s3://") or settings.model_is_folder):
+def prefetch(settings: Settings, *, may_download: bool = True) -> None:
+    """Downloads a model from S3, or reads one in a folder into the page cache. A second call does nothing."""
+    is_wanted = settings.model_is_folder or (may_download and settings.model.startswith("s3://"))
+    if is_wanted and not settings.relays and settings.model not in _begun:
+        _begun.add(settings.model)
         threading.Thread(target=_fetch, args=[settings], name="prefetch", daemon=True).start()
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from emberline.engine.limits import Limits
 from emberline.model.spec.config import LeanConfig
+from emberline.model.spec.machine import Processor
 from emberline.model.torch import gpu, hardware
 from emberline.model.torch.decoder import LeanDecoder
 from emberline.model.torch.pools import Pools
@@ -14,11 +15,11 @@ from emberline.settings import Settings
 
 
 class LeanInTorch:
-    def __init__(self, folder: Path, config: LeanConfig, settings: Settings) -> None:
+    def __init__(self, folder: Path, config: LeanConfig, settings: Settings, on: Processor) -> None:
         hardware.set_threads()
         self.checkpoint = Checkpoint(folder, config, settings.quantize)
         self._config, self._settings = config, settings
-        self._device = hardware.choose_device(settings.device)
+        self._device = hardware.choose_device(on.name)
         self._dtype = hardware.choose_dtype(settings.dtype, self._device)
         self.nbytes = self.checkpoint.bytes_in(self._dtype)
 

@@ -21,12 +21,22 @@ def events_of(bench, *, max_tokens):
 def test_the_device_waits_for_nothing_but_a_launch():
     step = "sample deliver prepare wait launch token"
     last = "sample deliver wait token deliver"
-    assert events_of(Bench(overlaps=True), max_tokens=3) == f"prepare launch {step} {step} {last}"
+    assert events_of(Bench(overlaps=True), max_tokens=3) == f"deliver prepare launch {step} {step} {last}"
 
 
 def test_a_step_that_may_take_drafts_is_not_scheduled_ahead():
     step = "prepare launch sample deliver wait token"
-    assert events_of(Bench(overlaps=True, free_rows=12), max_tokens=2) == f"{step} {step} deliver"
+    assert events_of(Bench(overlaps=True, free_rows=12), max_tokens=2) == f"deliver {step} {step} deliver"
+
+
+def test_a_token_does_not_wait_for_the_launch_of_another_prompt():
+    bench, launched = Bench(overlaps=True, free_rows=12), []
+    bench.add([1], max_tokens=9)
+    bench.step()
+    bench.add([2] * 5, max_tokens=9)
+    bench.engine.deliver = lambda: launched.append(len(bench.runner.steps))
+    bench.step()
+    assert launched == [1, 2]
 
 
 def test_a_cpu_delivers_a_token_before_it_computes_the_next():

@@ -1,23 +1,28 @@
 """Drafts and steps that are scheduled ahead change no reply: on the CPU's lean path, not by a bit."""
 
+import asyncio
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from emberline.backends.builtin.backend import BuiltinBackend
 from emberline.model.loading import load_model
 from emberline.protocol.base import Priority
+from emberline.protocol.completions import CompletionRequest
 from emberline.protocol.generation import Structure
 from emberline.settings import Settings
 from emberline.text.grammar import Grammars
+from emberline.text.grammar_sandbox import on_deep_stack
 from emberline.text.grammar_writer import write_reply
 from emberline.text.lark import Markers
 from emberline.text.reply_format import ReplyFormat
 from emberline.text.vocabulary import Vocabulary
 from tests.support.architectures import PACKED
 from tests.support.models import TINY, Driver, save_tiny
-from tests.support.scripted import END
+from tests.support.scripted import END, one_token
 
 SIZE = 49152
 FIELDS = {"first_name": {"enum": ["Ada Lovelace", "Alan Turing"]}, "year_of_birth": {"type": "string"}}
@@ -90,6 +95,44 @@ def test_drafts_never_change_a_reply(lean, guides, requests, wrong, limits):
     plain, _ = serve(lean, requests, guides, free_rows=0)
     predictions = [spoiled(draws, wrong) for draws in plain]
     assert serve(lean, requests, guides, predictions, max_running=2, **limits)[0] == plain
+
+
+async def complete(model, body, **limits):
+    """Through the backend, which is what sees stop strings. Returns the reply and the number of steps."""
+    prepare, steps = model.runner.prepare, []
+    backend = BuiltinBackend(Settings(), lambda _: replace(model, limits=replace(model.limits, **limits)))
+    with closing(backend), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model.runner, "prepare", lambda chunks: steps.append(None) or prepare(chunks))
+        reply = await (await backend.prepare(CompletionRequest.parse(body), Priority.LIVE)).whole()
+    return (reply["choices"], reply["usage"]), len(steps)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 99), st.integers(1, 3), st.integers(0, 60), st.integers(5, 14))
+def test_a_stop_string_among_drafts_ends_each_choice_where_it_would(lean, seed, n, start, length):
+    words = {one_token(word): 50 for word in (" red", " fox", " ran", " far")}
+    body = {"prompt": "Hi", "max_tokens": 24, "seed": seed, "n": n, "logprobs": 1, "logit_bias": words}
+    whole, steps = asyncio.run(complete(lean, body, free_rows=0))
+    text = whole[0][0]["text"]
+    body["prediction"] = {"type": "content", "content": text}
+    drafted, fewer = asyncio.run(complete(lean, body))
+    assert drafted == whole
+    assert fewer < steps or n > 1  # the other choices were not predicted
+    body["stop"] = text[start : start + length]
+    assert asyncio.run(complete(lean, body))[0] == asyncio.run(complete(lean, body, free_rows=0))[0]
+
+
+def test_a_guess_in_a_branch_that_cannot_be_enforced_does_not_fail_the_reply(lean):
+    fields = {"a": {"type": "integer"}, "b": {"type": "string", "pattern": "^(ab){60000}$"}}
+    structure = Structure(json={"type": "object", "properties": fields, "additionalProperties": False})
+    vocabulary = Vocabulary(lean.tokenizer)
+    grammars, markers = Grammars(vocabulary, SIZE, [END], "test"), Markers((), vocabulary.added)
+    lark = write_reply(structure, ReplyFormat(), markers) + markers.as_tokens
+    guide = asyncio.run(on_deep_stack(lambda: grammars.compile(lark, "test")))
+    reply = vocabulary.encode_as_text('{"a')
+    request = {"prompt": [5], "count": 8, "structure": 0, "logit_bias": dict.fromkeys(reply, 50)}
+    [draws], _ = serve(lean, [request], [guide], [vocabulary.encode_as_text('{"b": "abababab"}')])
+    assert [draw.token for draw in draws[: len(reply)]] == reply
 
 
 @settings(max_examples=15)

@@ -1,6 +1,7 @@
 """Our rendering and encoding of a chat, compared with transformers' `apply_chat_template`."""
 
 import inspect
+import json
 
 import pytest
 from hypothesis import given, settings
@@ -110,6 +111,25 @@ def test_a_control_token_is_one_that_the_checkpoint_lists_or_else_the_template_w
     ids = compare([{"role": "user", "content": "</s><think><other>"}])
     assert [text for text, id in pair.ours.get_added_vocab().items() if id in ids] == [kept]
     assert pair.ours.decode(ids) == "</s><think><other>"
+
+
+@pytest.mark.parametrize("name", templates.ALL)
+def test_a_key_that_spells_a_control_token_stays_text(pairs, name):
+    tokenizer = pairs["metaspace"].ours
+
+    def end_tokens_with(key):
+        call = {"name": "f", "arguments": json.dumps({key: 1})}
+        function = {"name": "f", "parameters": {"type": "object", "properties": {key: {"type": "integer"}}}}
+        messages = [
+            *HI,
+            {"role": "assistant", "tool_calls": [{"id": "abcdefghi", "type": "function", "function": call}]},
+            {"role": "tool", "tool_call_id": "abcdefghi", "content": "ok"},
+        ]
+        body = {"messages": messages, "tools": [{"type": "function", "function": function}]}
+        ids = ChatFormat(Vocabulary(tokenizer), templates.ALL[name]).encode(ChatRequest.parse(body))
+        return ids.count(tokenizer.eos_token_id)
+
+    assert end_tokens_with("</s>") == end_tokens_with("plain")
 
 
 def test_a_control_token_that_has_no_other_spelling_is_refused(tmp_path):

@@ -195,6 +195,7 @@ def test_rounding_at_load_and_baking_give_the_same_matrices(tmp_path, monkeypatc
         lambda tensors, metadata: tensors.update({f"{UP}.scales": tensors[f"{UP}.scales"][1:]}),
         lambda tensors, metadata: metadata.update({UP: metadata[UP].replace("int4", "int8")}),
         lambda tensors, metadata: metadata.update({UP: metadata[UP].replace("136", "160")}),
+        lambda tensors, metadata: metadata.update({UP: metadata[UP].replace("136", "136.0")}),
     ],
 )
 def test_a_damaged_baked_matrix_is_named(tmp_path, damage):

@@ -274,3 +274,22 @@ def test_a_prediction_reaches_the_engine_as_text_and_an_odd_one_is_ignored(url, 
 def test_a_prediction_is_cut_to_the_context(url, runner):
     assert post(url, prediction={"type": "content", "content": "fox " * 200_000}).is_success
     assert len(runner.sequences[-1].prediction) == 512
+
+
+def test_a_prediction_loses_the_tokens_that_the_model_lacks(tmp_path, runner):
+    settings = settings_for(store=str(tmp_path))
+    red, fox = one_token("red"), one_token(" fox")
+    with serving(settings, scripted_backend(settings, runner, vocabulary_size=fox)) as url:
+        body = {"prompt": "red", "prediction": {"type": "content", "content": "red fox"}}
+        assert httpx2.post(f"{url}/v1/completions", json=body).is_success
+    assert runner.sequences[-1].prediction == [red]
+
+
+def test_a_stop_string_ends_the_work_on_a_whole_reply_without_further_tokens(url, runner):
+    answered = threading.Event()
+    runner.say(*"abcdefgh")
+    runner.on_step = lambda chunks: chunks[0].sequence.output_length == 4 and answered.wait(60)
+    try:
+        assert post(url, stop="d").json()["choices"][0]["message"]["content"] == "abc"
+    finally:
+        answered.set()
