@@ -247,7 +247,9 @@ def test_a_relay_changes_neither_request_nor_reply(url, relay, runner, path, bod
         runner.reset()
         runner.say("a", "b")
         response = post(server, path, **body)
-        asked = [(each.tokens, replace(each.sampling, seed=0), bool(each.guide)) for each in runner.sequences]
+        asked = [
+            (each.tokens, vars(replace(each.sampling, seed=0)), bool(each.guide)) for each in runner.sequences
+        ]
         return (
             asked,
             response.status_code,
