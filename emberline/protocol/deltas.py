@@ -17,6 +17,8 @@ from emberline.protocol.generation import GenerationRequest
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
+_JOINED_AT_ONCE = 16  # a delta for each token of every reply would keep the garbage collector busy
+
 
 @dataclass(frozen=True, slots=True)
 class Scored:
@@ -95,15 +97,18 @@ class ChoicesReply(Reply):
                     yield head | {"choices": [], "usage": _usage(event)}
 
     async def whole(self) -> Json:
-        deltas: dict[int, list[Delta]] = defaultdict(list)
+        earlier: dict[int, list[Delta]] = defaultdict(list)
+        recent: dict[int, list[Delta]] = defaultdict(list)
         usage = Usage()
         async with aclosing(self._events) as events:
             async for event in events:
                 if isinstance(event, Delta):
-                    deltas[event.choice].append(event)
+                    if len(recent[event.choice]) == _JOINED_AT_ONCE:
+                        earlier[event.choice].append(Delta.join(recent.pop(event.choice)))
+                    recent[event.choice].append(event)
                 else:
                     usage = event
-        choices = [self._choice(Delta.join(deltas[index])) for index in sorted(deltas)]
+        choices = [self._choice(Delta.join(earlier[index] + recent[index])) for index in sorted(recent)]
         return self._head | {"object": self.whole_object, "choices": choices, "usage": _usage(usage)}
 
     def _opening(self) -> list[Json]:
