@@ -12,7 +12,7 @@ import threading
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-MAX_CPU_SECONDS = 1  # CPU time and not wall time, so that a busy machine rejects no more than an idle one
+MAX_CPU_SECONDS = 2  # CPU time and not wall time, so that a busy machine rejects no more than an idle one
 MAX_MEMORY_BYTES = 256 * 2**20
 MAX_STACK_BYTES = 4 * 2**20
 

@@ -78,7 +78,7 @@ def is_alive(process):
 
 @pytest.mark.parametrize(
     ("schema", "limit"),
-    [(DEEP, "4 MiB of stack"), (DOUBLING, "256 MiB of memory|1 s of CPU"), (SLOW, "1 s of CPU")],
+    [(DEEP, "4 MiB of stack"), (DOUBLING, "256 MiB of memory|2 s of CPU"), (SLOW, "2 s of CPU")],
     ids=["deep", "doubling", "slow"],
 )
 def test_a_schema_that_asks_too_much_is_a_400_that_names_the_limit(ask, schema, limit):
