@@ -1,6 +1,5 @@
 """The server of `benchmarks.host`. All is real but the logits, which are on torch's meta device."""
 
-import gc
 import sys
 import time
 from typing import Any
@@ -18,6 +17,7 @@ from emberline.engine.runner import LoadedModel
 from emberline.model.packed.step import Step
 from emberline.model.torch.gpu.plan import pack
 from emberline.model.torch.runner import TorchRunner
+from emberline.packages import importing
 from emberline.service import Service
 from emberline.settings import Settings
 from handler.http.server import Server, listen
@@ -36,7 +36,8 @@ class _RememberingShapes(TorchDispatchMode):
         self._results: dict[Any, Any] = {}
 
     def __torch_dispatch__(self, operation: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
-        if not (arguments and getattr(arguments[0], "is_meta", False)) or operation.is_view:
+        first = arguments[0] if arguments else None
+        if operation.is_view or not getattr(first[0] if isinstance(first, list) else first, "is_meta", False):
             return operation(*arguments, **options or {})
         if (key := (operation, _outline(arguments), str(options))) not in self._results:
             self._results[key] = operation(*arguments, **options or {})
@@ -67,8 +68,8 @@ def _serve(settings: Settings) -> None:
 
     def load(_: Settings) -> LoadedModel:
         _RememberingShapes().__enter__()  # for the rest of the engine's thread
-        gc.freeze()  # as a real load does
-        return LoadedModel(TorchRunner(_network), _LIMITS, tokenizer, _CONTEXT, _VOCABULARY)
+        with importing():  # it sets up the garbage collector, as in a real load
+            return LoadedModel(TorchRunner(_network), _LIMITS, tokenizer, _CONTEXT, _VOCABULARY)
 
     service = Service(settings, BuiltinBackend(settings, load))
     with listen(settings) as listener, patch.object(torch.Tensor, "tolist", read):

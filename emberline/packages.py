@@ -7,7 +7,8 @@ from importlib.util import find_spec
 
 from emberline.protocol.errors import SetupError
 
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+# How many new objects start a collection. A step of 256 sequences would start several at Python's 700.
+_WHILE_IMPORTING, _WHILE_SERVING = 200_000, 3_000
 _ADVICE = {
     "pyarrow": "For Parquet, run `pip install pyarrow`.",
     "boto3": "For AWS, run `pip install boto3`.",
@@ -19,13 +20,12 @@ _FULL_INSTALL = "Install Emberline with all its dependencies, or send batches to
 @contextmanager
 def importing() -> Iterator[None]:
     """Imports make many objects and little garbage, so collections pass over them, now and later."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(_WHILE_IMPORTING)
     try:
         yield
     finally:
         gc.freeze()
-        gc.set_threshold(*thresholds)
+        gc.set_threshold(_WHILE_SERVING)
 
 
 def require(name: str) -> None:

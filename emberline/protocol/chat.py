@@ -239,7 +239,7 @@ class ChatReply(ChoicesReply):
             self._calls_sent[delta.choice] += 1
         logprobs = self._logprobs(delta)
         if said or (logprobs and logprobs["content"]):
-            yield _fragment(delta.choice, said) | {"logprobs": logprobs}
+            yield _fragment(delta.choice, said, logprobs)
         if delta.finish_reason:
             yield _fragment(delta.choice, {}) | self._ending(delta)
 
@@ -253,14 +253,16 @@ class ChatReply(ChoicesReply):
         }
 
     def _said(self, delta: Delta) -> Json:
-        said: Json = {"content": delta.text, "reasoning_content": delta.reasoning}
-        if self._request.functions:
-            said["function_call"] = next(map(_function, delta.calls), None)
-        else:
+        said: Json = {"content": delta.text} if delta.text else {}
+        if delta.reasoning:
+            said["reasoning_content"] = delta.reasoning
+        if delta.calls and self._request.functions:
+            said["function_call"] = _function(delta.calls[0])
+        elif delta.calls:
             said["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": _function(call)} for call in delta.calls
             ]
-        return {name: value for name, value in said.items() if value}
+        return said
 
     def _ending(self, delta: Delta) -> Json:
         is_old_call = self._request.functions and delta.finish_reason == "tool_calls"
@@ -275,8 +277,8 @@ class ChatReply(ChoicesReply):
         return {"content": content, "refusal": None}
 
 
-def _fragment(index: int, delta: Json) -> Json:
-    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+def _fragment(index: int, delta: Json, logprobs: Json | None = None) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
 
 
 def _function(call: Call) -> Json:

@@ -35,7 +35,7 @@ class ApiError(EmberlineError):
 
     def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.message = message
+        self.message = message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
         self.param = param
         self.code = code
 

@@ -4,12 +4,12 @@ Each format has an error frame, because clients raise no error when a stream sim
 """
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 
 from fastapi import Response
 from fastapi.responses import StreamingResponse
+from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
 
 from emberline.protocol.base import Json
@@ -32,11 +32,8 @@ class StreamFormat:
     end: bytes = b""
 
 
-_as_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
 def _line(value: Json) -> bytes:
-    return _as_json(value).encode() + b"\n"
+    return to_json(value, ensure_ascii=True) + b"\n"  # some clients end a line at U+2028 too
 
 
 def _event_stream(frames: AsyncIterator[bytes], headers: Mapping[str, str]) -> Response:

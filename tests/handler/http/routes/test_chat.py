@@ -78,6 +78,17 @@ def test_a_failure_in_mid_reply_reaches_the_client(chat, runner):
         chat()
 
 
+def test_a_stream_is_ascii_even_if_its_failure_is_not_valid_unicode(url, runner):
+    def fail(chunks):
+        if chunks[0].sequence.output_length == len(runner.script):
+            raise OSError("no file \udcff")
+
+    runner.write("é\u2028")
+    runner.on_step = fail
+    text = post(url, stream=True).content.decode("ascii")
+    assert ("\\u2028" in text, "no file \\\\udcff" in text) == (True, True)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_generation_stops_when_the_socket_closes(url, chat, runner, stream):
     runner.script = [one_token("a")] * 400
