@@ -78,7 +78,9 @@ def test_a_failure_in_mid_reply_reaches_the_client(chat, runner):
         chat()
 
 
-def test_a_stream_is_ascii_even_if_its_failure_is_not_valid_unicode(url, runner):
+def test_a_stream_is_ascii_even_if_its_failure_is_not_valid_unicode(url, runner, caplog):
+    caplog.set_level("CRITICAL")  # xdist cannot report a log that holds a lone surrogate
+
     def fail(chunks):
         if chunks[0].sequence.output_length == len(runner.script):
             raise OSError("no file \udcff")
