@@ -5,8 +5,6 @@ import math
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from safetensors import safe_open
-
 FLOATS = ("BF16", "F16", "F32")
 _ITEMSIZES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "F8_E4M3": 1, "BOOL": 1, "U8": 1}
 _ITEMSIZES |= {"I8": 1, "I16": 2, "I32": 4, "I64": 8}
@@ -45,6 +43,8 @@ class Headers(NamedTuple):
 
 
 def read_headers(paths: list[Path]) -> Headers:
+    from safetensors import safe_open  # the small install lacks it, and imports this module
+
     headers = Headers({}, {})
     for path in paths:
         with safe_open(path, framework="numpy"), path.open("rb") as file:  # the first checks the header
