@@ -62,6 +62,16 @@ def test_whole_and_streamed_replies_are_equal(chat, fields):
     assert chunks[-1].usage.prompt_tokens_details.cached_tokens == 32
 
 
+def test_a_stop_string_among_accepted_drafts_ends_the_reply_where_it_would(chat):
+    [whole] = texts(chat(temperature=0, max_tokens=24))
+    prediction, stop = {"type": "content", "content": whole}, " ".join(whole.split()[9:11])
+    plain, drafted = (
+        chat(temperature=0, max_tokens=24, stop=stop, **more) for more in ({}, {"prediction": prediction})
+    )
+    assert texts(drafted) == texts(plain) == [whole.partition(stop)[0]]
+    assert drafted.usage.completion_tokens == plain.usage.completion_tokens
+
+
 def test_seeds_repeat_and_choices_differ(chat):
     assert texts(chat(seed=0)) == texts(chat(seed=0))
     assert len({chat(max_tokens=4, temperature=2).choices[0].message.content for _ in range(20)}) > 15
